@@ -1,0 +1,146 @@
+// Attention's backward pass. It recomputes each block's weights from the forward pass's stats.
+#pragma once
+
+#include "dropout.h"
+#include "layout.h"
+#include "scores.h"
+
+namespace gf::GF_NAMESPACE {
+
+constexpr Index kBackwardPanel = 96, kBackwardStrip = 24, kBackwardKeys = 24;
+
+// What a query row contributes to every one of its blocks.
+struct RowState {
+  Vec peak, inverse_total;
+  Vec delta;  // out . d_out, the weighted mean of the weights' gradients
+  Bits stream;
+};
+
+// In: scores, and the gradients of the weights after dropout. Out: those weights, and the
+// gradients of the scores.
+template <bool kDropout>
+GF_INLINE void softmax_gradient(const RowState& row, const Dropout& dropout, Index key, Index keys,
+                                Vec* scores, Vec* gradients) {
+  const Vec peak = row.peak, inverse_total = row.inverse_total, delta = row.delta;
+  const Vec scale = splat(dropout.scale);
+  const std::int32_t threshold = dropout.threshold;
+  Bits counters = row.stream + static_cast<std::uint32_t>(key) * kCounterStep;
+  for (Index j = 0; j < keys; ++j) {
+    const Vec weight = exp(scores[j] - peak) * inverse_total;
+    if constexpr (kDropout) {
+      const Vec keep = drops(counters, threshold) ? Vec{} : scale;
+      counters += kCounterStep;
+      scores[j] = weight * keep;
+      gradients[j] = weight * (gradients[j] * keep - delta);
+    } else {
+      scores[j] = weight;
+      gradients[j] = weight * (gradients[j] - delta);
+    }
+  }
+}
+
+template <class Id>
+GF_INLINE void add_to_table(const Id* ids, Index keys, const Vec* gradients, float* table,
+                            Index pitch) {
+  for (Index j = 0; j < keys; ++j) {
+    float* row = table + ids[j] * pitch;
+    store(row, load(row) + gradients[j]);
+  }
+}
+
+// sums[i, d] += sum over k of a(i, k) * b[k, d], where `first` says that sums is still unset.
+GF_INLINE void accumulate(bool first, Index rows, Index dim, Index depth, const Operand& a,
+                          const Vec* b, Vec* sums) {
+  if (first) {
+    multiply(rows, dim, depth, a, {b, 1, dim}, FromZero{}, sums, dim);
+  } else {
+    multiply(rows, dim, depth, a, {b, 1, dim}, FromMatrix{sums, dim}, sums, dim);
+  }
+}
+
+// gradients.k and .v start at the graph's first token, and gradients.table at the task's heads.
+template <class Id, bool kDropout>
+void backward_task(const Attention& problem, const AttentionGradients& gradients,
+                   const AttentionTask& task, Team& team) {
+  const Index n = task.size, dim = problem.dim, panel_size = std::min(n, kBackwardPanel) * dim;
+  const HeadGroup group(problem, task);
+  const Scratch scratch(sizeof(Vec) * (4 * n * dim + 3 * panel_size));
+  Vec* const k = static_cast<Vec*>(scratch.data());
+  Vec* const v = k + n * dim;
+  Vec* const d_k = v + n * dim;
+  Vec* const d_v = d_k + n * dim;
+  Vec* const q = d_v + n * dim;
+  Vec* const d_out = q + panel_size;
+  Vec* const d_q = d_out + panel_size;
+  Vec weights[kBackwardStrip * kBackwardKeys], d_scores[kBackwardStrip * kBackwardKeys];
+  RowState states[kBackwardPanel];
+  const Bits heads = lane_numbers() + static_cast<std::uint32_t>(task.first_head);
+  const Index key_step = even_block(n, kBackwardKeys, kTileColumns);
+  const bool wants_qkv = gradients.q.data != nullptr;
+
+  group.pack(problem.k, 0, n, k);
+  group.pack(problem.v, 0, n, v);
+  for (Index panel = task.row_begin; panel < task.row_end; panel += kBackwardPanel) {
+    team.checkpoint();
+    const Index rows = std::min(kBackwardPanel, task.row_end - panel);
+    const Index row_step = even_block(rows, kBackwardStrip, kTileRows);
+    Vec* const out = d_q;  // needed only until d_q is first written
+    group.pack(problem.q, panel, rows, q, problem.scale);
+    group.pack(gradients.out, panel, rows, d_out);
+    group.pack({problem.out.data, problem.out.stride}, panel, rows, out);
+    for (Index r = 0; r < rows; ++r) {
+      const Index token = task.first_token + panel + r;
+      const float* stats = problem.stats + token * 2 * problem.heads + task.first_head;
+      Vec delta{};
+      for (Index d = r * dim; d < (r + 1) * dim; ++d) delta += out[d] * d_out[d];
+      states[r] = {load_first(stats, group.heads()),
+                   load_first(stats + problem.heads, group.heads()), delta,
+                   kDropout ? stream_keys(problem.dropout, token, heads) : Bits{}};
+    }
+
+    for (Index key = 0; key < n; key += key_step) {
+      const Index keys = std::min(key_step, n - key);
+      for (Index strip = 0; strip < rows; strip += row_step) {
+        const PairBlock block{panel + strip, std::min(row_step, rows - strip), key, keys};
+        const Index at_row = strip * dim, at_key = key * dim;
+        prefetch_next_ids<Id>(problem, task, block);
+        biased_scores<Id>(problem, task, block, q + at_row, k + at_key, weights);
+        multiply(block.rows, keys, dim, {d_out + at_row, dim, 1}, {v + at_key, dim, 1}, FromZero{},
+                 d_scores, keys);
+        const Id* ids = static_cast<const Id*>(problem.ids) + block.first_pair(task);
+        for (Index r = 0; r < block.rows; ++r) {
+          softmax_gradient<kDropout>(states[strip + r], problem.dropout, key, keys,
+                                     weights + r * keys, d_scores + r * keys);
+          if (gradients.table) {
+            add_to_table(ids + r * n, keys, d_scores + r * keys, gradients.table,
+                         gradients.table_pitch);
+          }
+        }
+        if (!wants_qkv) continue;
+        const bool first_rows = block.row == task.row_begin;
+        accumulate(first_rows, keys, dim, block.rows, {weights, 1, keys}, d_out + at_row,
+                   d_v + at_key);
+        accumulate(first_rows, keys, dim, block.rows, {d_scores, 1, keys}, q + at_row,
+                   d_k + at_key);
+        accumulate(key == 0, block.rows, dim, keys, {d_scores, keys, 1}, k + at_key, d_q + at_row);
+      }
+    }
+    if (wants_qkv) group.unpack(d_q, panel, rows, gradients.q, problem.scale);
+  }
+  if (wants_qkv) {
+    group.unpack(d_k, -task.first_token, n, gradients.k);
+    group.unpack(d_v, -task.first_token, n, gradients.v);
+  }
+}
+
+inline void attention_backward(const Attention& problem, const AttentionGradients& gradients,
+                               const AttentionTask& task, Team& team) {
+  const bool drop = problem.dropout.active;
+  const auto run =
+      problem.wide_ids
+          ? (drop ? backward_task<std::int32_t, true> : backward_task<std::int32_t, false>)
+          : (drop ? backward_task<std::uint16_t, true> : backward_task<std::uint16_t, false>);
+  run(problem, gradients, task, team);
+}
+
+}  // namespace gf::GF_NAMESPACE

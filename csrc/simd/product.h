@@ -1,0 +1,113 @@
+// Matrix products whose elements are vectors of heads: every lane is a product of its own.
+#pragma once
+
+#include "vec.h"
+
+namespace gf::GF_NAMESPACE {
+
+// 12 sums, 3 operands and 1 more fill the 16 registers of SSE2 and AVX2.
+constexpr int kTileRows = 4, kTileColumns = 3;
+
+// A matrix as a product reads it: element (i, k) is data[i * outer + k * inner].
+struct Operand {
+  const Vec* data;
+  Index outer, inner;
+};
+
+// Where each sum starts.
+struct FromZero {
+  GF_INLINE Vec operator()(Index, Index) const { return Vec{}; }
+};
+
+struct FromMatrix {
+  const Vec* data;
+  Index pitch;
+  GF_INLINE Vec operator()(Index i, Index j) const { return data[i * pitch + j]; }
+};
+
+struct FromScaledRows {
+  const Vec* data;
+  Index pitch;
+  const Vec* factors;
+  GF_INLINE Vec operator()(Index i, Index j) const { return data[i * pitch + j] * factors[i]; }
+};
+
+template <class Id>
+struct FromTable {
+  const Id* ids;
+  Index pitch;
+  const float* table;
+  Index table_pitch;
+  GF_INLINE Vec operator()(Index i, Index j) const {
+    return load(table + ids[i * pitch + j] * table_pitch);
+  }
+};
+
+template <int M, int N, class Start>
+GF_INLINE void multiply_tile(Index i, Index j, Index depth, const Operand& a, const Operand& b,
+                             const Start& start, Vec* out, Index pitch) {
+  Vec sums[M][N];
+  GF_UNROLL
+  for (int m = 0; m < M; ++m) {
+    GF_UNROLL
+    for (int n = 0; n < N; ++n) sums[m][n] = start(i + m, j + n);
+  }
+  const Vec* left = a.data + i * a.outer;
+  const Vec* right = b.data + j * b.outer;
+  Index k = depth;
+  do {
+    Vec column[N];
+    GF_UNROLL
+    for (int n = 0; n < N; ++n) column[n] = right[n * b.outer];
+    GF_UNROLL
+    for (int m = 0; m < M; ++m) {
+      Vec x = left[m * a.outer];
+#if defined(GF_X86_INTRINSICS)
+      // Without this, GCC loads x again in each of its N products and runs out of load ports.
+      __asm__("" : "+v"(x));
+#endif
+      GF_UNROLL
+      for (int n = 0; n < N; ++n) sums[m][n] += x * column[n];
+    }
+    left += a.inner;
+    right += b.inner;
+  } while (--k);
+  GF_UNROLL
+  for (int m = 0; m < M; ++m) {
+    GF_UNROLL
+    for (int n = 0; n < N; ++n) out[(i + m) * pitch + j + n] = sums[m][n];
+  }
+}
+
+template <int N, class Start>
+__attribute__((noinline)) void multiply_columns(Index rows, Index j, Index depth, const Operand a,
+                                                const Operand b, const Start start, Vec* out,
+                                                Index pitch) {
+  static_assert(kTileRows == 4);
+  Index i = 0;
+  for (; i + 4 <= rows; i += 4) multiply_tile<4, N>(i, j, depth, a, b, start, out, pitch);
+  if (rows - i == 3) multiply_tile<3, N>(i, j, depth, a, b, start, out, pitch);
+  if (rows - i == 2) multiply_tile<2, N>(i, j, depth, a, b, start, out, pitch);
+  if (rows - i == 1) multiply_tile<1, N>(i, j, depth, a, b, start, out, pitch);
+}
+
+// out[i * pitch + j] = start(i, j) + sum over k < depth of a(i, k) * b(j, k), for depth >= 1.
+template <class Start>
+GF_INLINE void multiply(Index rows, Index columns, Index depth, const Operand& a, const Operand& b,
+                        const Start& start, Vec* out, Index pitch) {
+  static_assert(kTileColumns == 3);
+  Index j = 0;
+  // Four columns go as two and two: a single column has too few sums to hide the FMA's latency.
+  for (; columns - j >= 3 && columns - j != 4; j += 3) {
+    multiply_columns<3>(rows, j, depth, a, b, start, out, pitch);
+  }
+  for (; columns - j >= 2; j += 2) multiply_columns<2>(rows, j, depth, a, b, start, out, pitch);
+  if (j < columns) multiply_columns<1>(rows, j, depth, a, b, start, out, pitch);
+}
+
+// The size of the blocks that cut `length` evenly, in whole tiles, into blocks of at most `most`.
+GF_INLINE Index even_block(Index length, Index most, Index tile) {
+  return ceil_div(ceil_div(length, ceil_div(length, most)), tile) * tile;
+}
+
+}  // namespace gf::GF_NAMESPACE
