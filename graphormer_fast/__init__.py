@@ -1,0 +1,52 @@
+"""Graphormer, exact and fast: compiled preprocessing and fused attention without padding."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from .batch import GraphBatch as GraphBatch
+    from .chem import from_smiles as from_smiles
+    from .collation import collate as collate
+    from .compat.acceleration import accelerate as accelerate
+    from .compat.acceleration import restore as restore
+    from .config import GraphormerConfig as GraphormerConfig
+    from .model import Graphormer as Graphormer
+    from .modules import GraphAttnBias as GraphAttnBias
+    from .modules import GraphNodeFeature as GraphNodeFeature
+    from .modules import GraphormerGraphEncoderLayer as GraphormerGraphEncoderLayer
+    from .modules import MultiheadAttention as MultiheadAttention
+    from .ops.dense import dense_attention as dense_attention
+    from .ops.packed import attention as attention
+    from .sampler import BudgetBatchSampler as BudgetBatchSampler
+
+# Names load on first use, so that `graphormer_fast.algos` works without importing torch.
+_HOMES = {
+    "BudgetBatchSampler": "sampler",
+    "GraphAttnBias": "modules",
+    "GraphBatch": "batch",
+    "GraphNodeFeature": "modules",
+    "Graphormer": "model",
+    "GraphormerConfig": "config",
+    "GraphormerGraphEncoderLayer": "modules",
+    "MultiheadAttention": "modules",
+    "accelerate": "compat.acceleration",
+    "attention": "ops.packed",
+    "collate": "collation",
+    "dense_attention": "ops.dense",
+    "from_smiles": "chem",
+    "restore": "compat.acceleration",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

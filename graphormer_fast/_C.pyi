@@ -1,0 +1,139 @@
+"""The C++ extension. Arrays are never converted: a wrong dtype or shape is an error.
+
+Integers are int64 and floats are float32 unless stated. `threads` <= 0 is OpenMP's default.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+_Array: TypeAlias = NDArray[Any]
+
+UNREACHABLE: int
+COLUMN_ROWS: int
+VNODE_DISTANCE: int
+MAX_HEAD_DIM: int
+
+def supported_isas() -> list[str]: ...
+def select_isa(name: str, /) -> None: ...
+def active_isa() -> str: ...
+def team_size(threads: int, /) -> int: ...
+
+class Graphs:
+    def __init__(
+        self,
+        node_counts: Sequence[int],
+        edge_counts: Sequence[int],
+        edge_index: _Array,
+        edge_types: _Array | None,  # int32
+        first_position: int,
+        /,
+    ) -> None: ...
+    def conflicts(self) -> list[tuple[int, int, int]]:
+        """(graph, source, target) for each graph that lists an edge with two types."""
+
+    def degrees(self) -> tuple[_Array, _Array]:
+        """Distinct in- and out-neighbours per node."""
+
+    def relations(
+        self, hops: int, multi_hop: bool, legacy: bool, threads: int, /
+    ) -> tuple[_Array, _Array, _Array]:
+        """Ids [pairs] (uint16 or int32), distances [relations], edge types [relations, hops].
+
+        Type 0 is no edge, type 1 the legacy rule's featureless hop, and type t + 2 the input's t.
+        """
+
+    def path_matrices(self, legacy: bool, threads: int, /) -> tuple[_Array, _Array]:
+        """Distances and split nodes, flat, nodes^2 per graph."""
+
+def embedding_rows(
+    values: _Array,
+    counts: Sequence[int],
+    field: str,
+    offset: int,
+    table_rows: int,
+    first_position: int,
+    /,
+) -> _Array:
+    """value + 512 * column + offset, after checking each value's range."""
+
+def intern_rows(rows: _Array, /) -> tuple[_Array, _Array]:
+    """An int32 id per row, equal for equal rows, and each id's first row."""
+
+def path_edges(
+    paths: Sequence[_Array],
+    edge_feats: Sequence[_Array],
+    outs: Sequence[_Array],  # [nodes, nodes, hops, columns], int32 or int64
+    legacy: bool,
+    shift: int,
+    threads: int,
+    /,
+) -> None: ...
+def stack_blocks(arrays: Sequence[_Array], out: _Array, shift: int, threads: int, /) -> None:
+    """Writes each four-axis array, plus shift, into the leading corner of its slot in out."""
+
+def attention_forward(
+    q: _Array,
+    k: _Array,
+    v: _Array,
+    table: _Array,
+    ids: _Array,
+    sizes: _Array,
+    out: _Array,
+    stats: _Array,
+    scale: float,
+    dropout: float,
+    seed: int,
+    threads: int,
+    /,
+) -> None: ...
+def attention_backward(
+    q: _Array,
+    k: _Array,
+    v: _Array,
+    table: _Array,
+    ids: _Array,
+    sizes: _Array,
+    out: _Array,
+    stats: _Array,
+    d_out: _Array,
+    d_qkv: Sequence[_Array] | None,
+    d_table: _Array | None,
+    distinct_ids: bool,
+    scale: float,
+    dropout: float,
+    seed: int,
+    threads: int,
+    /,
+) -> None: ...
+def add_norm_forward(
+    residual: _Array,
+    branch: _Array,
+    weight: _Array | None,
+    bias: _Array | None,
+    out: _Array,
+    normalized: _Array | None,
+    inverse_std: _Array | None,
+    epsilon: float,
+    dropout: float,
+    seed: int,
+    threads: int,
+    /,
+) -> None: ...
+def add_norm_backward(
+    d_out: _Array,
+    weight: _Array | None,
+    normalized: _Array | None,
+    inverse_std: _Array | None,
+    d_residual: _Array,
+    d_branch: _Array | None,
+    d_affine: _Array | None,  # [2, width]: weight and bias
+    dropout: float,
+    seed: int,
+    threads: int,
+    /,
+) -> None: ...
+def gelu(
+    x: _Array, d_out: _Array | None, out: _Array, dropout: float, seed: int, threads: int, /
+) -> None: ...

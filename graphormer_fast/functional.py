@@ -1,0 +1,124 @@
+"""Graphormer's formulas on packed tokens. Internal.
+
+They take any module with the reference's attribute names, so that our modules and a host's
+accelerated ones run the same code.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .batch import GraphBatch
+from .dialects import PADDING_SHIFT
+from .ops.packed import attention
+from .ops.rowwise import activate, add_norm, is_plain
+
+
+def dropout_rate(module: Any) -> float:
+    return module.p if module.training else 0.0
+
+
+def embed_tokens(module: Any, batch: GraphBatch, perturb: Tensor | None) -> Tensor:
+    """[tokens, width]: atom and centrality encodings, and each graph's VNode."""
+    nodes = (
+        module.atom_encoder(batch._node_rows).sum(1)
+        + module.in_degree_encoder(batch._in_degree_rows)
+        + module.out_degree_encoder(batch._out_degree_rows)
+    )
+    if perturb is not None:
+        if perturb.shape != nodes.shape:
+            raise ValueError(
+                f"perturb must be [nodes, width] = {list(nodes.shape)}, not {list(perturb.shape)}"
+            )
+        nodes = nodes + perturb.to(nodes.dtype)
+    tokens = module.graph_token.weight.expand(batch.num_tokens, -1)
+    return tokens.index_copy(0, batch.node_tokens, nodes)
+
+
+def relation_table(module: Any, batch: GraphBatch, is_vnode: Tensor) -> Tensor:
+    """[relations, heads]: the spatial and edge encodings, and the VNode's scalar. No mask."""
+    distance, relation_edges = batch.relation_distance, batch._relation_edges
+    hops = relation_edges.shape[1]
+    edges = module.edge_encoder(batch._edge_rows).mean(1)
+    types, heads = edges.shape
+    if module.edge_type == "multi_hop":
+        # Each edge type meets each hop's weights once, however many relations share the two.
+        weights = module.edge_dis_encoder.weight[: hops * heads * heads].view(hops, heads, heads)
+        with torch.autocast(edges.device.type, enabled=False):
+            per_hop = (edges @ weights).flatten(0, 1)
+        rows = relation_edges + torch.arange(hops, device=edges.device) * types
+        path = _sum_rows(per_hop, rows) / distance.clamp(1, module.multi_hop_max_dist)[:, None]
+    else:
+        path = F.embedding(relation_edges[:, 0], edges)
+    table = module.spatial_pos_encoder(distance + PADDING_SHIFT) + path
+    return torch.where(is_vnode[:, None], module.graph_token_virtual_distance.weight, table)
+
+
+def _sum_rows(table: Tensor, rows: Tensor) -> Tensor:
+    """`table[rows].sum(1)`, one column of `rows` at a time to keep the memory of one result."""
+    total = table.new_zeros((rows.shape[0], table.shape[1]))
+    for column in rows.unbind(1):
+        total = total + F.embedding(column, table)
+    return total
+
+
+def normalize_embeddings(encoder: Any, x: Tensor) -> Tensor:
+    """What the encoder does between the embeddings and the first layer."""
+    if encoder.embed_scale is not None:
+        x = x * encoder.embed_scale
+    if encoder.emb_layer_norm is not None:
+        x = encoder.emb_layer_norm(x)
+    return encoder.dropout_module(x)
+
+
+def linear(module: Any, x: Tensor) -> Tensor:
+    """`module(x)`. Wrapped and hooked layers, such as LoRA's, get their own `forward`."""
+    if is_plain(module, torch.nn.Linear):
+        return F.linear(x, module.weight, module.bias)
+    return module(x)
+
+
+def project(module: Any, x: Tensor) -> list[Tensor]:
+    """q, k and v, each [tokens, heads, head_dim]."""
+    shape = (x.shape[0], module.num_heads, module.head_dim)
+    return [linear(p, x).view(shape) for p in (module.q_proj, module.k_proj, module.v_proj)]
+
+
+def self_attention(
+    module: Any,
+    x: Tensor,
+    table: Tensor,
+    batch: GraphBatch,
+    dropout_p: float,
+    backend: str,
+    rows: Tensor | None = None,
+) -> Tensor:
+    q, k, v = project(module, x)
+    out = attention(q, k, v, table, batch, dropout_p, module.scaling, backend).flatten(1)
+    return linear(module.out_proj, out if rows is None else out.index_select(0, rows))
+
+
+def encoder_layer(
+    layer: Any,
+    x: Tensor,
+    attend: Callable[[Tensor], Tensor],
+    activation: Callable[[Tensor], Tensor],
+    backend: str,
+    rows: Tensor | None = None,
+) -> Tensor:
+    """One layer. `attend` is its self-attention, and returns `rows` alone if they are given."""
+    p = dropout_rate(layer.dropout_module)
+    first, second = layer.self_attn_layer_norm, layer.final_layer_norm
+    pre = getattr(layer, "pre_layernorm", False)
+
+    attended = attend(first(x) if pre else x)
+    if rows is not None:
+        x = x.index_select(0, rows)
+    x = add_norm(x, attended, p, None if pre else first, backend)
+
+    hidden = linear(layer.fc1, second(x) if pre else x)
+    hidden = activate(hidden, activation, dropout_rate(layer.activation_dropout_module), backend)
+    return add_norm(x, linear(layer.fc2, hidden), p, None if pre else second, backend)
