@@ -39,7 +39,7 @@ std::vector<AttentionTask> whole_graphs(const Attention& problem, Team& team) {
     const Index size = problem.sizes[g];
     require(size >= 0 && size <= problem.tokens - token, "graph ", g, " has ", size,
             " tokens, which q does not hold");
-    if (size > 0) tasks.push_back({token, size, pair, 0, size, 0});
+    if (size > 0) tasks.push_back({token, size, pair, 0, size, 0, nullptr});
     token += size;
     pair += size * size;
   }
@@ -165,10 +165,32 @@ void attention_forward(Attention problem, Team& team) {
   const Index groups = ceil_div(problem.heads, isa.lanes);
   const Index shares = team.size() == 1 ? 1 : ceil_div(2 * team.size(), groups);
   const std::vector<AttentionTask> tasks = split_rows(graphs, shares);
-  team.run(tasks.size() * groups, [&](Index i) {
-    AttentionTask task = tasks[i / groups];
-    task.first_head = i % groups * isa.lanes;
-    isa.attention_forward(problem, task, team);
+  // Threads take runs of tasks, within which each task can prefetch for the next. The runs
+  // shrink towards the end, so that all threads finish together.
+  std::vector<AttentionTask> queue;
+  Index left = 0;
+  for (AttentionTask task : tasks) {
+    for (task.first_head = 0; task.first_head < problem.heads; task.first_head += isa.lanes) {
+      queue.push_back(task);
+      left += cost(task);
+    }
+  }
+  std::vector<AttentionTask*> runs;
+  Index room = 0;
+  for (std::size_t t = 0; t < queue.size(); ++t) {
+    if (cost(queue[t]) > room) {
+      runs.push_back(&queue[t]);
+      room = left / (3 * team.size());
+    } else {
+      queue[t - 1].next = &queue[t];
+    }
+    room -= cost(queue[t]);
+    left -= cost(queue[t]);
+  }
+  team.run(runs.size(), [&](Index run) {
+    for (const AttentionTask* task = runs[run]; task; task = task->next) {
+      isa.attention_forward(problem, *task, team);
+    }
   });
 }
 
@@ -206,18 +228,14 @@ void attention_backward(Attention problem, const AttentionGradients& gradients, 
   sums.clear(team);
   team.run(shard_count * groups, [&](Index unit) {
     const Index shard = unit / groups, group = unit % groups;
-    for (const Index t : shards[shard]) {
-      AttentionTask task = tasks[t];
-      task.first_head = group * isa.lanes;
-      AttentionGradients own = gradients;
-      sums.attach(shard, group, own);
-      if (!partial[t].empty()) {
-        own.k = {partial[t].data(), width};
-        own.v = {partial[t].data() + task.size * width, width};
-      } else if (own.k.data) {
-        own.k.data += task.first_token * own.k.stride;
-        own.v.data += task.first_token * own.v.stride;
-      }
+    const std::vector<Index>& mine = shards[shard];
+    AttentionGradients own = gradients;
+    sums.attach(shard, group, own);
+    for (std::size_t i = 0; i < mine.size(); ++i) {
+      AttentionTask task = tasks[mine[i]], next = tasks[mine[(i + 1) % mine.size()]];
+      task.first_head = next.first_head = group * isa.lanes;
+      task.next = i + 1 < mine.size() ? &next : nullptr;
+      own.partial = partial[mine[i]].empty() ? nullptr : partial[mine[i]].data();
       isa.attention_backward(problem, own, task, team);
     }
   });

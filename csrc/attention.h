@@ -15,6 +15,8 @@ template <class T>
 struct Rows {
   T* data;
   Index stride;
+
+  Rows<const T> read() const { return {data, stride}; }
 };
 
 struct Attention {
@@ -44,6 +46,8 @@ struct AttentionGradients {
   Rows<float> q, k, v;  // all null if only the table needs a gradient
   float* table;         // null if it needs none
   Index table_pitch;
+  float*
+      partial;  // if set, a task's [2, size, heads, dim] share of the k and v gradients goes here
   bool distinct_ids;  // no two pairs share an id
 };
 
@@ -52,6 +56,7 @@ struct AttentionTask {
   Index first_token, size, first_pair;
   Index row_begin, row_end;
   Index first_head;
+  const AttentionTask* next;  // what the same thread will do next, if that is known
 };
 
 void attention_forward(Attention problem, Team& team);

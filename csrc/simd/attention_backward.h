@@ -58,7 +58,7 @@ GF_INLINE void accumulate(bool first, Index rows, Index dim, Index depth, const 
   }
 }
 
-// gradients.k and .v start at the graph's first token, and gradients.table at the task's heads.
+// gradients.table starts at the task's heads.
 template <class Id, bool kDropout>
 void backward_task(const Attention& problem, const AttentionGradients& gradients,
                    const AttentionTask& task, Team& team) {
@@ -77,6 +77,10 @@ void backward_task(const Attention& problem, const AttentionGradients& gradients
   const Bits heads = lane_numbers() + static_cast<std::uint32_t>(task.first_head);
   const Index key_step = even_block(n, kBackwardKeys, kTileColumns);
   const bool wants_qkv = gradients.q.data != nullptr;
+  Lookahead lookahead(problem, task.next,
+                      {problem.k, problem.v, problem.q, gradients.out, problem.out.read(),
+                       gradients.q.read(), gradients.k.read(), gradients.v.read()},
+                      (task.row_end - task.row_begin) * ceil_div(n, key_step));
 
   group.pack(problem.k, 0, n, k);
   group.pack(problem.v, 0, n, v);
@@ -87,7 +91,7 @@ void backward_task(const Attention& problem, const AttentionGradients& gradients
     Vec* const out = d_q;  // needed only until d_q is first written
     group.pack(problem.q, panel, rows, q, problem.scale);
     group.pack(gradients.out, panel, rows, d_out);
-    group.pack({problem.out.data, problem.out.stride}, panel, rows, out);
+    group.pack(problem.out.read(), panel, rows, out);
     for (Index r = 0; r < rows; ++r) {
       const Index token = task.first_token + panel + r;
       const float* stats = problem.stats + token * 2 * problem.heads + task.first_head;
@@ -109,6 +113,7 @@ void backward_task(const Attention& problem, const AttentionGradients& gradients
                  d_scores, keys);
         const Id* ids = static_cast<const Id*>(problem.ids) + block.first_pair(task);
         for (Index r = 0; r < block.rows; ++r) {
+          lookahead.advance();
           softmax_gradient<kDropout>(states[strip + r], problem.dropout, key, keys,
                                      weights + r * keys, d_scores + r * keys);
           if (gradients.table) {
@@ -128,8 +133,13 @@ void backward_task(const Attention& problem, const AttentionGradients& gradients
     if (wants_qkv) group.unpack(d_q, panel, rows, gradients.q, problem.scale);
   }
   if (wants_qkv) {
-    group.unpack(d_k, -task.first_token, n, gradients.k);
-    group.unpack(d_v, -task.first_token, n, gradients.v);
+    // A partial buffer starts at the graph's first token, not the batch's.
+    const Index row = gradients.partial ? -task.first_token : 0, width = problem.heads * dim;
+    group.unpack(d_k, row, n,
+                 gradients.partial ? Rows<float>{gradients.partial, width} : gradients.k);
+    group.unpack(
+        d_v, row, n,
+        gradients.partial ? Rows<float>{gradients.partial + n * width, width} : gradients.v);
   }
 }
 

@@ -49,11 +49,13 @@ void forward_task(const Attention& problem, const AttentionTask& task, Team& tea
   Bits streams[kForwardPanel];
   const Bits heads = lane_numbers() + static_cast<std::uint32_t>(task.first_head);
   const Index key_step = even_block(n, kForwardKeys, kTileColumns);
+  Lookahead lookahead(problem, task.next, {problem.k, problem.v, problem.q, problem.out.read()},
+                      task.row_end - task.row_begin);
 
   group.pack(problem.k, 0, n, k);
   group.pack(problem.v, 0, n, v);
   for (Index panel = task.row_begin; panel < task.row_end; panel += kForwardPanel) {
-    if (panel > task.row_begin) team.checkpoint();
+    team.checkpoint();
     const Index rows = std::min(kForwardPanel, task.row_end - panel);
     group.pack(problem.q, panel, rows, q, problem.scale);
     for (Index r = 0; r < rows; ++r) {
@@ -71,6 +73,7 @@ void forward_task(const Attention& problem, const AttentionTask& task, Team& tea
         prefetch_next_ids<Id>(problem, task, block);
         biased_scores<Id>(problem, task, block, q + strip * dim, k + key * dim, scores);
         for (Index r = 0; r < block.rows; ++r) {
+          lookahead.advance();
           const Bits counters = streams[strip + r] + static_cast<std::uint32_t>(key) * kCounterStep;
           decay[r] = softmax_step<kDropout>(scores + r * keys, keys, peak[strip + r],
                                             total[strip + r], counters, problem.dropout.threshold);

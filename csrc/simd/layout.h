@@ -46,11 +46,53 @@ GF_INLINE Vec load_quads(const float* from, Index stride) {
 }
 
 GF_INLINE void store_quads(float* to, Index stride, Vec v) {
+#if defined(GF_X86_INTRINSICS) && GF_LANES == 8
+  _mm_storeu_ps(to, _mm256_castps256_ps128(v));
+  _mm_storeu_ps(to + stride, _mm256_extractf128_ps(v, 1));
+#else
+  const char* bytes = reinterpret_cast<const char*>(&v);
   GF_UNROLL
-  for (int i = 0; i < kLanes / 4; ++i) {
-    const float quad[4] = {v[4 * i], v[4 * i + 1], v[4 * i + 2], v[4 * i + 3]};
-    std::memcpy(to + i * stride, quad, sizeof quad);
+  for (int i = 0; i < kLanes / 4; ++i) std::memcpy(to + i * stride, bytes + 16 * i, 16);
+#endif
+}
+
+// Four dims at a time. Where 4 does not divide dim, the last step overlaps the one before.
+GF_INLINE void pack_token(const float* from, Index dim, float scale, Vec* to) {
+  const auto step = [&](Index d) __attribute__((always_inline)) {
+    Vec v[4];
+    GF_UNROLL
+    for (int i = 0; i < 4; ++i) v[i] = load_quads(from + i * dim + d, 4 * dim);
+    transpose_quads(v);
+    GF_UNROLL
+    for (int i = 0; i < 4; ++i) to[d + i] = v[i] * scale;
+  };
+  if (dim < 4) {
+    for (Index d = 0; d < dim; ++d) {
+      for (int h = 0; h < kLanes; ++h) to[d][h] = scale * from[h * dim + d];
+    }
+    return;
   }
+  for (Index d = 0; d + 4 < dim; d += 4) step(d);
+  step(dim - 4);
+}
+
+GF_INLINE void unpack_token(const Vec* from, Index dim, Vec factor, float* to) {
+  const auto step = [&](Index d) __attribute__((always_inline)) {
+    Vec v[4];
+    GF_UNROLL
+    for (int i = 0; i < 4; ++i) v[i] = from[d + i] * factor;
+    transpose_quads(v);
+    GF_UNROLL
+    for (int i = 0; i < 4; ++i) store_quads(to + i * dim + d, 4 * dim, v[i]);
+  };
+  if (dim < 4) {
+    for (Index d = 0; d < dim; ++d) {
+      for (int h = 0; h < kLanes; ++h) to[h * dim + d] = from[d][h] * factor[h];
+    }
+    return;
+  }
+  for (Index d = 0; d + 4 < dim; d += 4) step(d);
+  step(dim - 4);
 }
 
 // Up to kLanes consecutive heads of one graph.
@@ -66,72 +108,68 @@ class HeadGroup {
 
   // to[r * dim + d] = scale * from[row + r, heads, d]. Spare lanes are zero.
   void pack(Rows<const float> from, Index row, Index rows, Vec* to, float scale = 1) const {
-    const Index dim = dim_;
+    const Index dim = dim_, used = heads_ * dim;
+    const float* token = start(from, row);
     float padded[kLanes * kMaxHeadDim];
     if (heads_ < kLanes) std::fill_n(padded, kLanes * dim, 0.0f);
-    for (Index r = 0; r < rows; ++r, to += dim) {
-      const float* token = start(from, row + r);
-      if (r + kAhead < rows) prefetch(token + kAhead * from.stride);
-      if (heads_ < kLanes) token = std::copy_n(token, heads_ * dim, padded) - heads_ * dim;
-      if (dim < 4) {
-        for (Index d = 0; d < dim; ++d) {
-          for (int h = 0; h < kLanes; ++h) to[d][h] = scale * token[h * dim + d];
-        }
-        continue;
-      }
-      for (Index next = 0; next < dim; next += 4) {
-        const Index d = std::min(next, dim - 4);  // the last step overlaps the one before
-        Vec v[4];
-        GF_UNROLL
-        for (int i = 0; i < 4; ++i) v[i] = load_quads(token + i * dim + d, 4 * dim);
-        transpose_quads(v);
-        GF_UNROLL
-        for (int i = 0; i < 4; ++i) to[d + i] = v[i] * scale;
-      }
+    for (Index r = 0; r < rows; ++r, to += dim, token += from.stride) {
+      if (heads_ < kLanes) std::copy_n(token, used, padded);
+      pack_token(heads_ < kLanes ? padded : token, dim, scale, to);
     }
   }
 
   // The inverse of pack, with a factor per row and head if `factors` is given.
   void unpack(const Vec* from, Index row, Index rows, Rows<float> to, float scale = 1,
               const Vec* factors = nullptr) const {
-    const Index dim = dim_;
+    const Index dim = dim_, used = heads_ * dim;
+    float* token = start(to, row);
     float padded[kLanes * kMaxHeadDim];
-    for (Index r = 0; r < rows; ++r, from += dim) {
+    for (Index r = 0; r < rows; ++r, from += dim, token += to.stride) {
       const Vec factor = factors ? factors[r] * scale : splat(scale);
-      float* const target = start(to, row + r);
-      if (r + kAhead < rows) prefetch(target + kAhead * to.stride);
-      float* const token = heads_ < kLanes ? padded : target;
-      for (Index d = 0; dim < 4 && d < dim; ++d) {
-        for (int h = 0; h < kLanes; ++h) token[h * dim + d] = from[d][h] * factor[h];
-      }
-      for (Index next = 0; dim >= 4 && next < dim; next += 4) {
-        const Index d = std::min(next, dim - 4);
-        Vec v[4];
-        GF_UNROLL
-        for (int i = 0; i < 4; ++i) v[i] = from[d + i] * factor;
-        transpose_quads(v);
-        GF_UNROLL
-        for (int i = 0; i < 4; ++i) store_quads(token + i * dim + d, 4 * dim, v[i]);
-      }
-      if (heads_ < kLanes) std::copy_n(padded, heads_ * dim, target);
+      unpack_token(from, dim, factor, heads_ < kLanes ? padded : token);
+      if (heads_ < kLanes) std::copy_n(padded, used, token);
     }
   }
 
  private:
-  // A group's slice of a token is too short, and too far from the next, for the hardware's
-  // prefetcher.
-  static constexpr Index kAhead = 3;
-
-  GF_INLINE void prefetch(const float* token) const {
-    for (Index i = 0; i < heads_ * dim_; i += 16) __builtin_prefetch(token + i);
-  }
-
   template <class T>
   T* start(Rows<T> rows, Index row) const {
     return rows.data + (first_token_ + row) * rows.stride + first_head_ * dim_;
   }
 
   Index dim_, heads_, first_token_, first_head_;
+};
+
+// Fetches the tokens of a thread's next task while it computes this one. A small graph spends as
+// long waiting for memory as computing, and its rows are too short for the hardware to predict.
+class Lookahead {
+ public:
+  // Spreads the fetches over `steps` calls of advance().
+  Lookahead(const Attention& problem, const AttentionTask* next,
+            std::initializer_list<Rows<const float>> tensors, Index steps) {
+    constexpr Index kMostBytes = 192 << 10;  // what the second-level cache can spare
+    if (!next) return;
+    floats_ = std::min<Index>(kLanes, problem.heads - next->first_head) * problem.dim;
+    for (Rows<const float> rows : tensors) {
+      if (!rows.data) continue;
+      rows.data += next->first_token * rows.stride + next->first_head * problem.dim;
+      tensors_[count_++] = rows;
+    }
+    rows_ = std::min<Index>(next->size, kMostBytes / (count_ * floats_ * sizeof(float)));
+    pace_ = ceil_div(rows_ * count_, steps);
+  }
+
+  GF_INLINE void advance() {
+    for (Index i = 0; i < pace_ && row_ < rows_; ++i) {
+      const float* token = tensors_[tensor_].data + row_ * tensors_[tensor_].stride;
+      for (Index at = 0; at < floats_; at += 16) __builtin_prefetch(token + at, 0, 2);
+      if (++tensor_ == count_) tensor_ = 0, ++row_;
+    }
+  }
+
+ private:
+  Rows<const float> tensors_[8];
+  Index count_ = 0, floats_ = 0, rows_ = 0, pace_ = 0, tensor_ = 0, row_ = 0;
 };
 
 }  // namespace gf::GF_NAMESPACE
