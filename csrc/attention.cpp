@@ -163,7 +163,7 @@ void attention_forward(Attention problem, Team& team) {
   const Isa& isa = attention_isa(problem.heads);
   const std::vector<float> table = widen_table(problem, isa.lanes);
   const Index groups = ceil_div(problem.heads, isa.lanes);
-  const Index shares = team.size() == 1 ? 1 : ceil_div(2 * team.size(), groups);
+  const Index shares = team.size() == 1 ? 1 : ceil_div(4 * team.size(), groups);
   const std::vector<AttentionTask> tasks = split_rows(graphs, shares);
   // Threads take runs of tasks, within which each task can prefetch for the next. The runs
   // shrink towards the end, so that all threads finish together.

@@ -156,7 +156,7 @@ void bind_graphs(py::module_& module) {
   module.attr("UNREACHABLE") = kUnreachable;
   module.attr("COLUMN_ROWS") = kColumnRows;
   module.attr("VNODE_DISTANCE") = kVNodeDistance;
-  py::class_<Graphs>(module, "Graphs")
+  py::class_<Graphs>(module, "Graphs", py::module_local())
       .def(py::init(&make_graphs))
       .def("conflicts", conflicts)
       .def("degrees", degrees)

@@ -25,18 +25,20 @@ GF_INLINE void softmax_gradient(const RowState& row, const Dropout& dropout, Ind
   const Vec scale = splat(dropout.scale);
   const std::int32_t threshold = dropout.threshold;
   Bits counters = row.stream + static_cast<std::uint32_t>(key) * kCounterStep;
-  for (Index j = 0; j < keys; ++j) {
-    const Vec weight = exp(scores[j] - peak) * inverse_total;
-    if constexpr (kDropout) {
-      const Vec keep = drops(counters, threshold) ? Vec{} : scale;
+  in_groups(keys, [&](Index first, auto count) GF_LAMBDA {
+    constexpr int N = decltype(count)::value;
+    Vec weights[N];
+    unrolled<N>([&](int i) GF_LAMBDA { weights[i] = scores[first + i] - peak; });
+    exp_each(weights);
+    unrolled<N>([&](int i) GF_LAMBDA {
+      const Index j = first + i;
+      const Vec weight = weights[i] * inverse_total;
+      const Vec keep = kDropout ? (drops(counters, threshold) ? Vec{} : scale) : splat(1);
       counters += kCounterStep;
       scores[j] = weight * keep;
       gradients[j] = weight * (gradients[j] * keep - delta);
-    } else {
-      scores[j] = weight;
-      gradients[j] = weight * (gradients[j] - delta);
-    }
-  }
+    });
+  });
 }
 
 template <class Id>

@@ -13,8 +13,8 @@ constexpr Index kForwardPanel = 96, kForwardStrip = 12, kForwardKeys = 48;
 
 // Turns a row's next scores into weights, and returns the factor for its earlier sums.
 template <bool kDropout>
-GF_INLINE Vec softmax_step(Vec* scores, Index keys, Vec& peak, Vec& total, Bits counters,
-                           std::int32_t threshold) {
+GF_INLINE Vec softmax_step(Vec* scores, Index keys, bool first, Vec& peak, Vec& total,
+                           Bits counters, std::int32_t threshold) {
   Vec even = peak, odd = scores[keys - 1];
   for (Index j = 0; j + 1 < keys; j += 2) {
     even = max(even, scores[j]);
@@ -22,14 +22,18 @@ GF_INLINE Vec softmax_step(Vec* scores, Index keys, Vec& peak, Vec& total, Bits 
   }
   const Vec top = max(even, odd);
   Vec sum{};
-  GF_PRAGMA(GCC unroll 2)
-  for (Index j = 0; j < keys; ++j) {
-    const Vec weight = exp(scores[j] - top);
-    sum += weight;
-    scores[j] = kDropout ? (drops(counters, threshold) ? Vec{} : weight) : weight;
-    counters += kCounterStep;
-  }
-  const Vec decay = exp(peak - top);
+  in_groups(keys, [&](Index j, auto count) GF_LAMBDA {
+    constexpr int N = decltype(count)::value;
+    Vec weights[N];
+    unrolled<N>([&](int i) GF_LAMBDA { weights[i] = scores[j + i] - top; });
+    exp_each(weights);
+    unrolled<N>([&](int i) GF_LAMBDA {
+      sum += weights[i];
+      scores[j + i] = kDropout ? (drops(counters, threshold) ? Vec{} : weights[i]) : weights[i];
+      counters += kCounterStep;
+    });
+  });
+  const Vec decay = first ? Vec{} : exp(peak - top);
   peak = top;
   total = total * decay + sum;
   return decay;
@@ -75,7 +79,7 @@ void forward_task(const Attention& problem, const AttentionTask& task, Team& tea
         for (Index r = 0; r < block.rows; ++r) {
           lookahead.advance();
           const Bits counters = streams[strip + r] + static_cast<std::uint32_t>(key) * kCounterStep;
-          decay[r] = softmax_step<kDropout>(scores + r * keys, keys, peak[strip + r],
+          decay[r] = softmax_step<kDropout>(scores + r * keys, keys, key == 0, peak[strip + r],
                                             total[strip + r], counters, problem.dropout.threshold);
         }
         Vec* const sums = out + strip * dim;

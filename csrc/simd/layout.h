@@ -58,7 +58,7 @@ GF_INLINE void store_quads(float* to, Index stride, Vec v) {
 
 // Four dims at a time. Where 4 does not divide dim, the last step overlaps the one before.
 GF_INLINE void pack_token(const float* from, Index dim, float scale, Vec* to) {
-  const auto step = [&](Index d) __attribute__((always_inline)) {
+  const auto step = [&](Index d) GF_LAMBDA {
     Vec v[4];
     GF_UNROLL
     for (int i = 0; i < 4; ++i) v[i] = load_quads(from + i * dim + d, 4 * dim);
@@ -77,7 +77,7 @@ GF_INLINE void pack_token(const float* from, Index dim, float scale, Vec* to) {
 }
 
 GF_INLINE void unpack_token(const Vec* from, Index dim, Vec factor, float* to) {
-  const auto step = [&](Index d) __attribute__((always_inline)) {
+  const auto step = [&](Index d) GF_LAMBDA {
     Vec v[4];
     GF_UNROLL
     for (int i = 0; i < 4; ++i) v[i] = from[d + i] * factor;

@@ -30,4 +30,5 @@
 #endif
 
 #define GF_INLINE inline __attribute__((always_inline))
+#define GF_LAMBDA __attribute__((always_inline))
 #define GF_UNROLL GF_PRAGMA(GCC unroll 16)

@@ -61,11 +61,8 @@ GF_INLINE void multiply_tile(Index i, Index j, Index depth, const Operand& a, co
     for (int n = 0; n < N; ++n) column[n] = right[n * b.outer];
     GF_UNROLL
     for (int m = 0; m < M; ++m) {
-      Vec x = left[m * a.outer];
-#if defined(GF_X86_INTRINSICS)
-      // Without this, GCC loads x again in each of its N products and runs out of load ports.
-      __asm__("" : "+v"(x));
-#endif
+      // Unpinned, x is loaded again for each of its products, and the load ports run out.
+      const Vec x = pinned(left[m * a.outer]);
       GF_UNROLL
       for (int n = 0; n < N; ++n) sums[m][n] += x * column[n];
     }
