@@ -7,7 +7,7 @@
 
 namespace gf::GF_NAMESPACE {
 
-constexpr Index kBackwardPanel = 96, kBackwardStrip = 24, kBackwardKeys = 24;
+constexpr Index kBackwardPanel = 96, kBackwardStrip = 32, kBackwardKeys = 36;
 
 // What a query row contributes to every one of its blocks.
 struct RowState {

@@ -95,6 +95,23 @@ GF_INLINE void unpack_token(const Vec* from, Index dim, Vec factor, float* to) {
   step(dim - 4);
 }
 
+// Calls body(dim), compiled separately for each preset's head dim.
+template <class Body>
+GF_INLINE void with_known_dim(Index dim, const Body& body) {
+  switch (dim) {
+    case 10:
+      return body(10);
+    case 16:
+      return body(16);
+    case 24:
+      return body(24);
+    case 32:
+      return body(32);
+    default:
+      return body(dim);
+  }
+}
+
 // Up to kLanes consecutive heads of one graph.
 class HeadGroup {
  public:
@@ -107,31 +124,60 @@ class HeadGroup {
   Index heads() const { return heads_; }
 
   // to[r * dim + d] = scale * from[row + r, heads, d]. Spare lanes are zero.
-  void pack(Rows<const float> from, Index row, Index rows, Vec* to, float scale = 1) const {
-    const Index dim = dim_, used = heads_ * dim;
+  __attribute__((noinline)) void pack(Rows<const float> from, Index row, Index rows, Vec* to,
+                                      float scale = 1) const {
     const float* token = start(from, row);
-    float padded[kLanes * kMaxHeadDim];
-    if (heads_ < kLanes) std::fill_n(padded, kLanes * dim, 0.0f);
-    for (Index r = 0; r < rows; ++r, to += dim, token += from.stride) {
-      if (heads_ < kLanes) std::copy_n(token, used, padded);
-      pack_token(heads_ < kLanes ? padded : token, dim, scale, to);
+    if (heads_ < kLanes) {
+      float padded[kLanes * kMaxHeadDim];
+      std::fill_n(padded, kLanes * dim_, 0.0f);
+      for (Index r = 0; r < rows; ++r) {
+        std::copy_n(token + r * from.stride, heads_ * dim_, padded);
+        pack_token(padded, dim_, scale, to + r * dim_);
+      }
+      return;
     }
+    with_known_dim(dim_, [&](Index dim) GF_LAMBDA {
+      for (Index r = 0; r < rows; ++r, to += dim, token += from.stride) {
+        if (r + kAhead < rows) {
+          prefetch(token + kAhead * from.stride, dim);
+          prefetch(to + kAhead * dim, dim);
+        }
+        pack_token(token, dim, scale, to);
+      }
+    });
   }
 
   // The inverse of pack, with a factor per row and head if `factors` is given.
-  void unpack(const Vec* from, Index row, Index rows, Rows<float> to, float scale = 1,
-              const Vec* factors = nullptr) const {
-    const Index dim = dim_, used = heads_ * dim;
+  __attribute__((noinline)) void unpack(const Vec* from, Index row, Index rows, Rows<float> to,
+                                        float scale = 1, const Vec* factors = nullptr) const {
     float* token = start(to, row);
-    float padded[kLanes * kMaxHeadDim];
-    for (Index r = 0; r < rows; ++r, from += dim, token += to.stride) {
-      const Vec factor = factors ? factors[r] * scale : splat(scale);
-      unpack_token(from, dim, factor, heads_ < kLanes ? padded : token);
-      if (heads_ < kLanes) std::copy_n(padded, used, token);
+    const auto factor = [&](Index r)
+                            GF_LAMBDA { return factors ? factors[r] * scale : splat(scale); };
+    if (heads_ < kLanes) {
+      float padded[kLanes * kMaxHeadDim];
+      for (Index r = 0; r < rows; ++r) {
+        unpack_token(from + r * dim_, dim_, factor(r), padded);
+        std::copy_n(padded, heads_ * dim_, token + r * to.stride);
+      }
+      return;
     }
+    with_known_dim(dim_, [&](Index dim) GF_LAMBDA {
+      for (Index r = 0; r < rows; ++r, from += dim, token += to.stride) {
+        if (r + kAhead < rows) prefetch(token + kAhead * to.stride, dim);
+        unpack_token(from, dim, factor(r), token);
+      }
+    });
   }
 
  private:
+  static constexpr Index kAhead = 2;  // tokens
+
+  static GF_INLINE void prefetch(const void* token, Index vectors) {
+    for (Index at = 0; at < vectors * kLanes; at += 16) {
+      __builtin_prefetch(static_cast<const float*>(token) + at);
+    }
+  }
+
   template <class T>
   T* start(Rows<T> rows, Index row) const {
     return rows.data + (first_token_ + row) * rows.stride + first_head_ * dim_;

@@ -41,7 +41,7 @@ inline void add_norm_forward(const AddNorm& problem, Index begin, Index end) {
     const RowMask mask(p.dropout, row);
     float* const out = p.out + at;
     Vec sum{}, squares{};
-    for_vectors(p.width, [&](Index c, auto count) {
+    for_vectors(p.width, [&](Index c, auto count) GF_LAMBDA {
       const Vec z =
           load_first(p.residual + at + c, count) + mask(load_first(p.branch + at + c, count), c);
       store_first(out + c, z, count);
@@ -49,14 +49,14 @@ inline void add_norm_forward(const AddNorm& problem, Index begin, Index end) {
     });
     if (!p.weight) continue;
     const float mean = sum_lanes(sum) * share;
-    for_vectors(p.width, [&](Index c, auto count) {
+    for_vectors(p.width, [&](Index c, auto count) GF_LAMBDA {
       Vec centred = load_first(out + c, count) - mean;
       if (count < kLanes) centred = (Ints)lane_numbers() < static_cast<int>(count) ? centred : 0;
       squares += centred * centred;
     });
     const float inverse_std = 1.0f / std::sqrt(sum_lanes(squares) * share + p.epsilon);
     if (p.normalized) p.inverse_std[row] = inverse_std;
-    for_vectors(p.width, [&](Index c, auto count) {
+    for_vectors(p.width, [&](Index c, auto count) GF_LAMBDA {
       const Vec unit = (load_first(out + c, count) - mean) * inverse_std;
       if (p.normalized) store_first(p.normalized + at + c, unit, count);
       store_first(out + c, unit * load_first(p.weight + c, count) + load_first(p.bias + c, count),
@@ -75,7 +75,7 @@ inline void add_norm_backward(const AddNorm& problem, const AddNormGradients& gr
     const Index at = row * p.width;
     const RowMask mask(p.dropout, row);
     Vec sum{}, along_unit{};
-    for_vectors(p.weight ? p.width : 0, [&](Index c, auto count) {
+    for_vectors(p.weight ? p.width : 0, [&](Index c, auto count) GF_LAMBDA {
       const Vec d_out = load_first(g.out + at + c, count);
       const Vec unit = load_first(p.normalized + at + c, count);
       const Vec d_unit = d_out * load_first(p.weight + c, count);
@@ -85,7 +85,7 @@ inline void add_norm_backward(const AddNorm& problem, const AddNormGradients& gr
       store_first(g.bias + c, load_first(g.bias + c, count) + d_out, count);
     });
     const float mean = sum_lanes(sum) * share, slope = sum_lanes(along_unit) * share;
-    for_vectors(p.width, [&](Index c, auto count) {
+    for_vectors(p.width, [&](Index c, auto count) GF_LAMBDA {
       Vec d_z = load_first(g.out + at + c, count);
       if (p.weight) {
         const Vec unit = load_first(p.normalized + at + c, count);
@@ -97,22 +97,28 @@ inline void add_norm_backward(const AddNorm& problem, const AddNormGradients& gr
   }
 }
 
-// gelu(x) = x Phi(x), or its derivative. Phi(-a) is e^(-a^2 / 2) times a minimax polynomial in
-// 1 / (1 + a / 4), with an absolute error of 1e-8.
-template <bool kDerivative>
-GF_INLINE Vec gelu_of(Vec x) {
-  const Vec bell = exp(x * x * -0.5f);
-  const Vec t = 1.0f / (max(x, -x) * 0.25f + 1.0f);
-  Vec p = t * -9.107026089e-2f + 3.395024690e-1f;
-  p = p * t - 2.636674286e-1f;
-  p = p * t + 2.785458012e-1f;
-  p = p * t + 2.584333575e-2f;
-  p = p * t + 1.120245000e-1f;
-  p = p * t + 9.882159348e-2f;
-  const Vec tail = p * t * bell;
-  const Vec phi = x < 0.0f ? tail : 1.0f - tail;
+// x = gelu(x) = x Phi(x), or its derivative. Phi(-a) is e^(-a^2 / 2) times a minimax polynomial
+// in 1 / (1 + a / 4), with an absolute error of 1e-8.
+template <int N>
+GF_INLINE void gelu_each(Vec (&x)[N], bool derivative) {
+  constexpr float kTerms[] = {3.395024690e-1f, -2.636674286e-1f, 2.785458012e-1f,
+                              2.584333575e-2f, 1.120245000e-1f,  9.882159348e-2f};
   constexpr float kInverseSqrt2Pi = 0.3989422804f;
-  return kDerivative ? phi + x * bell * kInverseSqrt2Pi : x * phi;
+  Vec bell[N], t[N], p[N];
+  unrolled<N>([&](int i) GF_LAMBDA {
+    t[i] = pinned(1.0f / (max(x[i], -x[i]) * 0.25f + 1.0f));
+    bell[i] = x[i] * x[i] * -0.5f;
+    p[i] = splat(-9.107026089e-2f);
+  });
+  exp_each(bell);
+  unrolled<6>([&](int term) GF_LAMBDA {
+    unrolled<N>([&](int i) GF_LAMBDA { p[i] = pinned(p[i] * t[i] + kTerms[term]); });
+  });
+  unrolled<N>([&](int i) GF_LAMBDA {
+    const Vec tail = p[i] * (t[i] * bell[i]);
+    const Vec phi = x[i] < 0.0f ? tail : 1.0f - tail;
+    x[i] = derivative ? phi + x[i] * bell[i] * kInverseSqrt2Pi : x[i] * phi;
+  });
 }
 
 inline void gelu(const Gelu& problem, Index begin, Index end) {
@@ -120,11 +126,19 @@ inline void gelu(const Gelu& problem, Index begin, Index end) {
   for (Index row = begin; row < end; ++row) {
     const Index at = row * p.width;
     const RowMask mask(p.dropout, row);
-    for_vectors(p.width, [&](Index c, auto count) {
-      const Vec x = load_first(p.x + at + c, count);
-      const Vec y =
-          p.d_out ? gelu_of<true>(x) * load_first(p.d_out + at + c, count) : gelu_of<false>(x);
-      store_first(p.out + at + c, mask(y, c), count);
+    in_groups(ceil_div(p.width, kLanes), [&](Index first, auto count) GF_LAMBDA {
+      constexpr int N = decltype(count)::value;
+      Vec y[N];
+      unrolled<N>([&](int i) GF_LAMBDA {
+        const Index c = (first + i) * kLanes;
+        y[i] = load_first(p.x + at + c, p.width - c);
+      });
+      gelu_each(y, p.d_out != nullptr);
+      unrolled<N>([&](int i) GF_LAMBDA {
+        const Index c = (first + i) * kLanes;
+        if (p.d_out) y[i] *= load_first(p.d_out + at + c, p.width - c);
+        store_first(p.out + at + c, mask(y[i], c), p.width - c);
+      });
     });
   }
 }

@@ -1,0 +1,10 @@
+"""Reading and writing checkpoints. Internal: use `from_pretrained` and `save_pretrained`."""
+
+CONFIG_FILE = "config.json"
+WEIGHTS_FILE = "model.safetensors"
+
+# Our entry in config.json and in the weights' metadata.
+OWN_KEY = "graphormer_fast"
+FORMAT_VERSION = 1
+
+ATOM_TABLE = "encoder.graph_encoder.graph_node_feature.atom_encoder.weight"

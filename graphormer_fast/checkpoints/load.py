@@ -1,0 +1,115 @@
+"""Builds a model from a checkpoint of any host."""
+
+import os
+import re
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..config import GraphormerConfig
+from ..dialects import DIALECTS
+from . import ATOM_TABLE
+from .sources import read_checkpoint
+
+_ENCODER = "encoder.graph_encoder."
+_HEAD_WEIGHT = "classifier.classifier.weight"
+_FAIRSEQ_HEAD = {
+    "encoder.embed_out.weight": _HEAD_WEIGHT,
+    "encoder.lm_output_learned_bias": "classifier.lm_output_learned_bias",
+}
+# Field: the key, the axis, and the rows that the table has beyond the field's value.
+_SIZES = {
+    "num_atoms": (ATOM_TABLE, 0, 1),
+    "embedding_dim": (ATOM_TABLE, 1, 0),
+    "num_in_degree": (f"{_ENCODER}graph_node_feature.in_degree_encoder.weight", 0, 0),
+    "num_out_degree": (f"{_ENCODER}graph_node_feature.out_degree_encoder.weight", 0, 0),
+    "num_edges": (f"{_ENCODER}graph_attn_bias.edge_encoder.weight", 0, 1),
+    "num_attention_heads": (f"{_ENCODER}graph_attn_bias.edge_encoder.weight", 1, 0),
+    "num_spatial": (f"{_ENCODER}graph_attn_bias.spatial_pos_encoder.weight", 0, 0),
+    "ffn_embedding_dim": (f"{_ENCODER}layers.0.fc1.weight", 0, 0),
+    "num_classes": (_HEAD_WEIGHT, 0, 0),
+}
+
+
+def rename_keys(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Any host's keys as ours, without fairseq's pooler, which no forward pass uses."""
+    renamed = {}
+    bare = any(key.startswith("graph_encoder.") for key in weights)
+    for key, value in weights.items():
+        full = f"encoder.{key}" if bare else key
+        if not full.startswith("encoder.masked_lm_pooler."):
+            ours = _FAIRSEQ_HEAD.get(full, full)
+            renamed[full if ours in weights else ours] = value
+    return renamed
+
+
+def _sizes(weights: dict[str, Tensor]) -> dict[str, int]:
+    sizes = {
+        field: weights[key].shape[axis] - extra
+        for field, (key, axis, extra) in _SIZES.items()
+        if key in weights and weights[key].dim() == 2
+    }
+    per_hop = weights.get(f"{_ENCODER}graph_attn_bias.edge_dis_encoder.weight")
+    if per_hop is not None and sizes.get("num_attention_heads"):
+        sizes["num_edge_dis"] = per_hop.numel() // sizes["num_attention_heads"] ** 2
+    return sizes
+
+
+def _structure(weights: dict[str, Tensor]) -> dict[str, Any]:
+    """What the keys suggest. Recorded settings overrule it, so that a lost weight is noticed."""
+    layers = [int(found[1]) for key in weights if (found := re.search(r"\.layers\.(\d+)\.", key))]
+    multi_hop = any("edge_dis_encoder" in key for key in weights)
+    return {
+        "num_hidden_layers": max(layers, default=-1) + 1,
+        "encoder_normalize_before": f"{_ENCODER}emb_layer_norm.weight" in weights,
+        "pre_layernorm": f"{_ENCODER}final_layer_norm.weight" in weights,
+        "edge_type": "multi_hop" if multi_hop else "single",
+    }
+
+
+def _check_keys(source: object, weights: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
+    problems = [f"missing weight {key}" for key in expected if key not in weights]
+    problems += [f"unexpected weight {key}" for key in weights if key not in expected]
+    problems += [
+        f"{key} has shape {list(weights[key].shape)}, not {list(value.shape)}"
+        for key, value in expected.items()
+        if key in weights and weights[key].shape != value.shape
+    ]
+    if problems:
+        more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
+        only_head = all("classifier." in problem for problem in problems)
+        hint = ". Pass new_head=True for a fresh output layer" if only_head else ""
+        raise ValueError(f"{source}: {'; '.join(problems[:8])}{more}{hint}")
+
+
+def load_model(
+    cls: Any, source: str | os.PathLike[str], new_head: bool, overrides: dict[str, Any]
+) -> Any:
+    checkpoint = read_checkpoint(source)
+    weights = rename_keys(checkpoint.weights)
+    if ATOM_TABLE not in weights:
+        raise ValueError(f"{source} is not a Graphormer checkpoint: missing weight {ATOM_TABLE}")
+    if checkpoint.dialect_doubt and "dialect" not in overrides:
+        warnings.warn(checkpoint.dialect_doubt, stacklevel=3)
+    fields = _structure(weights) | checkpoint.settings | _sizes(weights)
+    if new_head:
+        fields |= dict.fromkeys(("problem_type", "target_mean", "target_std"))
+    fields |= overrides
+    if fields["dialect"] in DIALECTS:
+        fields.setdefault("spatial_pos_max", DIALECTS[fields["dialect"]].usual_spatial_pos_max)
+    try:
+        config = GraphormerConfig(**fields)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{source}: {error}") from None
+
+    model = cls(config)
+    if any(value.dtype == torch.float64 for value in weights.values()):
+        model.double()
+    expected = model.state_dict()
+    if new_head:
+        weights |= {key: expected[key] for key in _FAIRSEQ_HEAD.values()}
+    _check_keys(source, weights, expected)
+    model.load_state_dict(weights)
+    return model.eval()

@@ -1,0 +1,72 @@
+"""Writes Hugging Face's folder layout."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..atomic import replacing
+from ..config import GraphormerConfig
+from ..dialects import DIALECTS
+from . import ATOM_TABLE, CONFIG_FILE, FORMAT_VERSION, OWN_KEY, WEIGHTS_FILE
+
+
+def _convert(
+    config: GraphormerConfig, weights: dict[str, Tensor], dialect: str
+) -> GraphormerConfig:
+    """Moves the atom rows and the mask, so that the other collator leads to the same numbers."""
+    if (config.dialect, dialect) != ("fairseq", "hf"):
+        raise ValueError(
+            f"dialect {config.dialect!r} cannot be converted to {dialect!r}: only 'fairseq' to "
+            "'hf' keeps the predictions"
+        )
+    for name in ("directed_degrees", "target_mean"):
+        if getattr(config, name):
+            raise ValueError(f"transformers has no {name}, so its predictions would differ")
+    old, new = DIALECTS[config.dialect], DIALECTS[dialect]
+    shift = new.node_offset - old.node_offset
+    table = weights[ATOM_TABLE]
+    weights[ATOM_TABLE] = torch.cat([table[:1], table.new_zeros(shift, table.shape[1]), table[1:]])
+    return dataclasses.replace(
+        config,
+        dialect=dialect,
+        num_atoms=config.num_atoms + shift,
+        spatial_pos_max=config.spatial_pos_max + new.mask_shift - old.mask_shift,
+    )
+
+
+def _config_text(config: GraphormerConfig) -> str:
+    fields = dataclasses.asdict(config)
+    digest = hashlib.sha256(json.dumps(fields).encode()).hexdigest()[:16]
+    fields |= {
+        "model_type": "graphormer",
+        "architectures": ["GraphormerForGraphClassification"],
+        OWN_KEY: {"format": FORMAT_VERSION, "digest": digest},
+    }
+    return json.dumps(fields, indent=2) + "\n"
+
+
+def save_model(model: Any, folder: str | os.PathLike[str], dialect: str | None) -> None:
+    config = model.config
+    weights = {key: value.cpu().contiguous() for key, value in model.state_dict().items()}
+    if dialect not in (None, config.dialect):
+        config = _convert(config, weights, str(dialect))
+    text = _config_text(config)
+    target = Path(folder)
+    target.mkdir(parents=True, exist_ok=True)
+    # Both files are complete before either moves. The weights move first and carry a copy of
+    # their config, so that one rename commits the whole model.
+    with (
+        replacing(target / CONFIG_FILE) as config_file,
+        replacing(target / WEIGHTS_FILE) as weights_file,
+    ):
+        config_file.write_text(text)
+        save_file(weights, weights_file, metadata={"format": "pt", OWN_KEY: text})
+        shutil.copymode(config_file, weights_file)  # safetensors ignores the umask

@@ -1,0 +1,182 @@
+"""Finds a checkpoint's weights, and the settings that its tensors cannot show."""
+
+import dataclasses
+import json
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from torch import Tensor
+
+from ..config import GraphormerConfig
+from . import CONFIG_FILE, FORMAT_VERSION, OWN_KEY, WEIGHTS_FILE
+from .unpickle import load_inert, unwrap
+
+_PICKLED_WEIGHTS = "pytorch_model.bin"
+# fairseq's argument for each config field.
+_FAIRSEQ_ARGUMENTS = {
+    "num_hidden_layers": "encoder_layers",
+    "multi_hop_max_dist": "multi_hop_max_dist",
+    "spatial_pos_max": "spatial_pos_max",
+    "edge_type": "edge_type",
+    "dropout": "dropout",
+    "attention_dropout": "attention_dropout",
+    "activation_dropout": "act_dropout",
+    "activation_fn": "activation_fn",
+    "pre_layernorm": "pre_layernorm",
+    "encoder_normalize_before": "encoder_normalize_before",
+    "apply_graphormer_init": "apply_graphormer_init",
+}
+
+
+@dataclasses.dataclass
+class Checkpoint:
+    weights: dict[str, Tensor]
+    settings: dict[str, Any]
+    """Config fields, always with `dialect`."""
+    dialect_doubt: str | None = None
+    """A warning for users who do not name the dialect."""
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, PermissionError, MemoryError):
+        raise
+    except Exception as error:
+        raise ValueError(f"{path} is truncated or not a checkpoint: {error}") from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    with _reading(path):
+        return dict(json.loads(path.read_bytes()))
+
+
+def _state_dict(content: Any) -> dict[str, Tensor]:
+    if not isinstance(content, dict) or not content:
+        raise ValueError("it holds no state dict")
+    for key, value in content.items():
+        if not isinstance(key, str) or not isinstance(value, Tensor):
+            raise ValueError(f"its entry {key!r} is not a tensor")
+    return dict(content)
+
+
+def _read_weights(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    with _reading(path):
+        if path.suffix != ".safetensors":
+            return _state_dict(load_inert(path)), {}
+        with safe_open(path, "pt") as file:
+            return {key: file.get_tensor(key) for key in file.keys()}, file.metadata() or {}
+
+
+def _folder_weights(folder: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    for name in (WEIGHTS_FILE, _PICKLED_WEIGHTS):
+        if (folder / name).is_file():
+            return _read_weights(folder / name)
+        if (index := folder / f"{name}.index.json").is_file():
+            weights: dict[str, Tensor] = {}
+            for shard in sorted(set(_read_json(index).get("weight_map", {}).values())):
+                weights |= _read_weights(folder / Path(shard).name)[0]
+            return weights, {}
+    raise FileNotFoundError(f"{folder} has neither {WEIGHTS_FILE} nor {_PICKLED_WEIGHTS}")
+
+
+def _read_folder(folder: Path) -> Checkpoint:
+    weights, metadata = _folder_weights(folder)
+    path = folder / CONFIG_FILE
+    fields = _read_json(path) if path.exists() or OWN_KEY not in metadata else {}
+    if OWN_KEY in metadata:
+        with _reading(folder / WEIGHTS_FILE):
+            embedded = dict(json.loads(metadata[OWN_KEY]))
+        if embedded.get(OWN_KEY) != fields.get(OWN_KEY):
+            warnings.warn(f"{path} is not the weights' own; using the copy in them", stacklevel=5)
+            fields = embedded
+    if fields.get("model_type", "graphormer") != "graphormer":
+        raise ValueError(f"{path} describes a {fields['model_type']!r} model, not a Graphormer")
+    if fields.get(OWN_KEY, {}).get("format", 0) > FORMAT_VERSION:
+        raise ValueError(f"{path} was written by a newer graphormer-fast; upgrade to read it")
+    for name in ("q_noise", "share_input_output_embed"):
+        if fields.get(name):
+            raise ValueError(f"{path}: {name} = {fields[name]!r} is not supported")
+
+    settings = {
+        f.name: fields[f.name] for f in dataclasses.fields(GraphormerConfig) if f.name in fields
+    }
+    if OWN_KEY in fields and "transformers_version" not in fields:
+        return Checkpoint(weights, {"dialect": "fairseq"} | settings)
+    # transformers masks at its collator's setting, whatever its config says.
+    settings.pop("spatial_pos_max", None)
+    doubt = None
+    if settings.get("dialect", "hf") != "hf":
+        doubt = (
+            f"transformers saved {folder} from a {settings['dialect']!r} model. It loads as "
+            "dialect='hf'; pass dialect= to say which collator it was last trained with"
+        )
+    return Checkpoint(weights, settings | {"dialect": "hf"}, doubt)
+
+
+def _read_fairseq(path: Path) -> Checkpoint:
+    with _reading(path):
+        content = load_inert(path)
+        if not isinstance(content, dict):
+            raise ValueError("it holds no state dict")
+        weights = _state_dict(content.get("model", content))
+    if any(key.startswith("classifier.") for key in weights):
+        raise ValueError(f"{path} has transformers' keys; pass the folder with its {CONFIG_FILE}")
+    cfg = unwrap(content.get("cfg"))
+    sections = [cfg.get("task"), cfg.get("model")] if isinstance(cfg, dict) else []
+    arguments: dict[str, Any] = {}
+    for section in map(unwrap, [content.get("args"), *sections]):
+        arguments |= section if isinstance(section, dict) else {}
+    settings = {
+        field: value
+        for field, name in _FAIRSEQ_ARGUMENTS.items()
+        if (value := unwrap(arguments.get(name))) is not None
+    }
+    doubt = None
+    if not arguments:
+        doubt = f"{path} has no arguments, so fairseq's default path settings are assumed"
+    elif "pre_layernorm" not in arguments:
+        doubt = (
+            f"{path} seems older than the reference's path fix of June 2022, and may need "
+            "dialect='fairseq-legacy'. Pass dialect= to choose"
+        )
+    return Checkpoint(weights, settings | {"dialect": "fairseq"}, doubt)
+
+
+def _download(hub_id: str) -> Path:
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError as error:
+        raise FileNotFoundError(
+            f"{hub_id} does not exist here. If it is a hub id: pip install huggingface_hub"
+        ) from error
+    try:
+        folder = Path(
+            snapshot_download(hub_id, allow_patterns=[CONFIG_FILE, "model*.safetensors*"])
+        )
+        if not any(folder.glob("model*.safetensors")):
+            folder = Path(snapshot_download(hub_id, allow_patterns=[CONFIG_FILE, "pytorch_model*"]))
+    except OSError as error:
+        raise FileNotFoundError(f"{hub_id} is neither here nor on the hub: {error}") from error
+    return folder
+
+
+def read_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return _read_folder(path)
+    if path.is_file():
+        if path.name in (CONFIG_FILE, WEIGHTS_FILE, _PICKLED_WEIGHTS):
+            return _read_folder(path.parent)
+        return _read_fairseq(path)
+    is_hub_id = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)
+    if is_hub_id and not path.parent.exists() and path.suffix not in (".pt", ".bin"):
+        return _read_folder(_download(str(source)))
+    raise FileNotFoundError(f"{source} does not exist")

@@ -1,0 +1,74 @@
+"""Opens `torch.save` files without running or importing anything that they name.
+
+`weights_only=True` refuses fairseq's files, which pickle argparse, omegaconf and fairseq objects.
+Here each such object becomes an inert record of its state.
+"""
+
+import collections
+import pickle
+import types
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_REBUILDERS = ("_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")
+
+
+class _Record:
+    """Accepts whatever pickle does to an object."""
+
+    state: Any = None
+    arguments: tuple[Any, ...] = ()
+
+    def __init__(self, *arguments: Any, **_: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __call__(self, *arguments: Any) -> "_Record":
+        return _Record(*arguments)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.arguments += ((key, value),)
+
+    def extend(self, values: Any) -> None:
+        self.arguments += tuple(values)
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        # Pickle can set attributes on what it is given, so it gets nothing shared and mutable.
+        if (module, name) == ("collections", "OrderedDict"):
+            return collections.OrderedDict
+        if module == "torch._utils" and name in _REBUILDERS:
+            return lambda *arguments: getattr(torch._utils, name)(*arguments)
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
+        return type("Record", (_Record,), {})
+
+
+def load_inert(path: Path) -> Any:
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if any(name.endswith("constants.pkl") for name in archive.namelist()):
+                raise ValueError("it is a TorchScript program")
+    restricted = types.SimpleNamespace(
+        __name__="restricted",
+        Unpickler=_Unpickler,
+        load=lambda file, **options: _Unpickler(file, **options).load(),
+    )
+    return torch.load(path, map_location="cpu", pickle_module=restricted, weights_only=False)
+
+
+def unwrap(value: Any) -> Any:
+    """The dict behind a Namespace or an omegaconf container, or the value in an omegaconf node."""
+    while isinstance(value, _Record):
+        state = value.state
+        if isinstance(state, dict):
+            value = state.get("_content", state.get("_val", state))
+        else:
+            value = value.arguments[0] if len(value.arguments) == 1 else None  # an enum member
+    return value
