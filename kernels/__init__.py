@@ -1,0 +1,1 @@
+"""The Triton kernels. Internal: use `attention`. docs/triton.md describes them."""

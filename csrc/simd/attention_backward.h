@@ -7,7 +7,7 @@
 
 namespace gf::GF_NAMESPACE {
 
-constexpr Index kBackwardPanel = 96, kBackwardStrip = 32, kBackwardKeys = 36;
+constexpr Index kBackwardPanel = 96, kBackwardStrip = 32, kBackwardKeys = 42;
 
 // What a query row contributes to every one of its blocks.
 struct RowState {
@@ -17,14 +17,14 @@ struct RowState {
 };
 
 // In: scores, and the gradients of the weights after dropout. Out: those weights, and the
-// gradients of the scores.
-template <bool kDropout>
+// gradients of the scores. With kWholeRow the keys are all there are, and delta is found here.
+template <bool kDropout, bool kWholeRow>
 GF_INLINE void softmax_gradient(const RowState& row, const Dropout& dropout, Index key, Index keys,
                                 Vec* scores, Vec* gradients) {
-  const Vec peak = row.peak, inverse_total = row.inverse_total, delta = row.delta;
-  const Vec scale = splat(dropout.scale);
+  const Vec peak = row.peak, inverse_total = row.inverse_total, scale = splat(dropout.scale);
   const std::int32_t threshold = dropout.threshold;
   Bits counters = row.stream + static_cast<std::uint32_t>(key) * kCounterStep;
+  Vec delta = row.delta, undropped[kBackwardKeys];
   in_groups(keys, [&](Index first, auto count) GF_LAMBDA {
     constexpr int N = decltype(count)::value;
     Vec weights[N];
@@ -33,12 +33,15 @@ GF_INLINE void softmax_gradient(const RowState& row, const Dropout& dropout, Ind
     unrolled<N>([&](int i) GF_LAMBDA {
       const Index j = first + i;
       const Vec weight = weights[i] * inverse_total;
-      const Vec keep = kDropout ? (drops(counters, threshold) ? Vec{} : scale) : splat(1);
+      const Vec kept = kDropout ? (drops(counters, threshold) ? Vec{} : weight * scale) : weight;
+      const Vec product = kept * gradients[j];
       counters += kCounterStep;
-      scores[j] = weight * keep;
-      gradients[j] = weight * (gradients[j] * keep - delta);
+      scores[j] = kept;
+      gradients[j] = kWholeRow ? product : product - weight * delta;
+      if (kWholeRow) undropped[j] = weight, delta += product;
     });
   });
+  for (Index j = 0; kWholeRow && j < keys; ++j) gradients[j] -= undropped[j] * delta;
 }
 
 template <class Id>
@@ -54,9 +57,9 @@ GF_INLINE void add_to_table(const Id* ids, Index keys, const Vec* gradients, flo
 GF_INLINE void accumulate(bool first, Index rows, Index dim, Index depth, const Operand& a,
                           const Vec* b, Vec* sums) {
   if (first) {
-    multiply(rows, dim, depth, a, {b, 1, dim}, FromZero{}, sums, dim);
+    multiply(rows, dim, depth, a, {b, 1, dim}, PlusNothing{}, sums, dim);
   } else {
-    multiply(rows, dim, depth, a, {b, 1, dim}, FromMatrix{sums, dim}, sums, dim);
+    multiply(rows, dim, depth, a, {b, 1, dim}, PlusMatrix{sums, dim}, sums, dim);
   }
 }
 
@@ -78,10 +81,11 @@ void backward_task(const Attention& problem, const AttentionGradients& gradients
   RowState states[kBackwardPanel];
   const Bits heads = lane_numbers() + static_cast<std::uint32_t>(task.first_head);
   const Index key_step = even_block(n, kBackwardKeys, kTileColumns);
+  const bool whole_rows = n <= kBackwardKeys;
   const bool wants_qkv = gradients.q.data != nullptr;
   Lookahead lookahead(problem, task.next,
-                      {problem.k, problem.v, problem.q, gradients.out, problem.out.read(),
-                       gradients.q.read(), gradients.k.read(), gradients.v.read()},
+                      {problem.k, problem.v, problem.q, gradients.out, gradients.q.read(),
+                       gradients.k.read(), gradients.v.read()},
                       (task.row_end - task.row_begin) * ceil_div(n, key_step));
 
   group.pack(problem.k, 0, n, k);
@@ -93,12 +97,12 @@ void backward_task(const Attention& problem, const AttentionGradients& gradients
     Vec* const out = d_q;  // needed only until d_q is first written
     group.pack(problem.q, panel, rows, q, problem.scale);
     group.pack(gradients.out, panel, rows, d_out);
-    group.pack(problem.out.read(), panel, rows, out);
+    if (!whole_rows) group.pack(problem.out.read(), panel, rows, out);
     for (Index r = 0; r < rows; ++r) {
       const Index token = task.first_token + panel + r;
       const float* stats = problem.stats + token * 2 * problem.heads + task.first_head;
       Vec delta{};
-      for (Index d = r * dim; d < (r + 1) * dim; ++d) delta += out[d] * d_out[d];
+      for (Index d = r * dim; !whole_rows && d < (r + 1) * dim; ++d) delta += out[d] * d_out[d];
       states[r] = {load_first(stats, group.heads()),
                    load_first(stats + problem.heads, group.heads()), delta,
                    kDropout ? stream_keys(problem.dropout, token, heads) : Bits{}};
@@ -111,16 +115,20 @@ void backward_task(const Attention& problem, const AttentionGradients& gradients
         const Index at_row = strip * dim, at_key = key * dim;
         prefetch_next_ids<Id>(problem, task, block);
         biased_scores<Id>(problem, task, block, q + at_row, k + at_key, weights);
-        multiply(block.rows, keys, dim, {d_out + at_row, dim, 1}, {v + at_key, dim, 1}, FromZero{},
-                 d_scores, keys);
+        multiply_by_rows(block, dim, d_out + at_row, v + at_key, PlusNothing{}, d_scores);
         const Id* ids = static_cast<const Id*>(problem.ids) + block.first_pair(task);
         for (Index r = 0; r < block.rows; ++r) {
           lookahead.advance();
-          softmax_gradient<kDropout>(states[strip + r], problem.dropout, key, keys,
-                                     weights + r * keys, d_scores + r * keys);
+          Vec *const row = weights + r * keys, *const d_row = d_scores + r * keys;
+          if (whole_rows) {
+            softmax_gradient<kDropout, true>(states[strip + r], problem.dropout, key, keys, row,
+                                             d_row);
+          } else {
+            softmax_gradient<kDropout, false>(states[strip + r], problem.dropout, key, keys, row,
+                                              d_row);
+          }
           if (gradients.table) {
-            add_to_table(ids + r * n, keys, d_scores + r * keys, gradients.table,
-                         gradients.table_pitch);
+            add_to_table(ids + r * n, keys, d_row, gradients.table, gradients.table_pitch);
           }
         }
         if (!wants_qkv) continue;

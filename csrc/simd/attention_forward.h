@@ -85,9 +85,9 @@ void forward_task(const Attention& problem, const AttentionTask& task, Team& tea
         Vec* const sums = out + strip * dim;
         const Operand weights{scores, keys, 1}, values{v + key * dim, 1, dim};
         if (key == 0) {
-          multiply(block.rows, dim, keys, weights, values, FromZero{}, sums, dim);
+          multiply(block.rows, dim, keys, weights, values, PlusNothing{}, sums, dim);
         } else {
-          multiply(block.rows, dim, keys, weights, values, FromScaledRows{sums, dim, decay}, sums,
+          multiply(block.rows, dim, keys, weights, values, PlusScaledRows{sums, dim, decay}, sums,
                    dim);
         }
       }

@@ -14,43 +14,45 @@ struct Operand {
   Index outer, inner;
 };
 
-// Where each sum starts.
-struct FromZero {
-  GF_INLINE Vec operator()(Index, Index) const { return Vec{}; }
+// What is added to each sum. It comes last, where it neither delays the sum nor blurs its terms.
+struct PlusNothing {
+  GF_INLINE Vec operator()(Index, Index, Vec sum) const { return sum; }
 };
 
-struct FromMatrix {
+struct PlusMatrix {
   const Vec* data;
   Index pitch;
-  GF_INLINE Vec operator()(Index i, Index j) const { return data[i * pitch + j]; }
+  GF_INLINE Vec operator()(Index i, Index j, Vec sum) const { return sum + data[i * pitch + j]; }
 };
 
-struct FromScaledRows {
+struct PlusScaledRows {
   const Vec* data;
   Index pitch;
   const Vec* factors;
-  GF_INLINE Vec operator()(Index i, Index j) const { return data[i * pitch + j] * factors[i]; }
+  GF_INLINE Vec operator()(Index i, Index j, Vec sum) const {
+    return sum + data[i * pitch + j] * factors[i];
+  }
 };
 
 template <class Id>
-struct FromTable {
+struct PlusTable {
   const Id* ids;
   Index pitch;
   const float* table;
   Index table_pitch;
-  GF_INLINE Vec operator()(Index i, Index j) const {
-    return load(table + ids[i * pitch + j] * table_pitch);
+  GF_INLINE Vec operator()(Index i, Index j, Vec sum) const {
+    return sum + load(table + ids[i * pitch + j] * table_pitch);
   }
 };
 
-template <int M, int N, class Start>
+template <int M, int N, class Finish>
 GF_INLINE void multiply_tile(Index i, Index j, Index depth, const Operand& a, const Operand& b,
-                             const Start& start, Vec* out, Index pitch) {
+                             const Finish& finish, Vec* out, Index pitch) {
   Vec sums[M][N];
   GF_UNROLL
   for (int m = 0; m < M; ++m) {
     GF_UNROLL
-    for (int n = 0; n < N; ++n) sums[m][n] = start(i + m, j + n);
+    for (int n = 0; n < N; ++n) sums[m][n] = Vec{};
   }
   const Vec* left = a.data + i * a.outer;
   const Vec* right = b.data + j * b.outer;
@@ -72,34 +74,34 @@ GF_INLINE void multiply_tile(Index i, Index j, Index depth, const Operand& a, co
   GF_UNROLL
   for (int m = 0; m < M; ++m) {
     GF_UNROLL
-    for (int n = 0; n < N; ++n) out[(i + m) * pitch + j + n] = sums[m][n];
+    for (int n = 0; n < N; ++n) out[(i + m) * pitch + j + n] = finish(i + m, j + n, sums[m][n]);
   }
 }
 
-template <int N, class Start>
+template <int N, class Finish>
 __attribute__((noinline)) void multiply_columns(Index rows, Index j, Index depth, const Operand a,
-                                                const Operand b, const Start start, Vec* out,
+                                                const Operand b, const Finish finish, Vec* out,
                                                 Index pitch) {
   static_assert(kTileRows == 4);
   Index i = 0;
-  for (; i + 4 <= rows; i += 4) multiply_tile<4, N>(i, j, depth, a, b, start, out, pitch);
-  if (rows - i == 3) multiply_tile<3, N>(i, j, depth, a, b, start, out, pitch);
-  if (rows - i == 2) multiply_tile<2, N>(i, j, depth, a, b, start, out, pitch);
-  if (rows - i == 1) multiply_tile<1, N>(i, j, depth, a, b, start, out, pitch);
+  for (; i + 4 <= rows; i += 4) multiply_tile<4, N>(i, j, depth, a, b, finish, out, pitch);
+  if (rows - i == 3) multiply_tile<3, N>(i, j, depth, a, b, finish, out, pitch);
+  if (rows - i == 2) multiply_tile<2, N>(i, j, depth, a, b, finish, out, pitch);
+  if (rows - i == 1) multiply_tile<1, N>(i, j, depth, a, b, finish, out, pitch);
 }
 
-// out[i * pitch + j] = start(i, j) + sum over k < depth of a(i, k) * b(j, k), for depth >= 1.
-template <class Start>
+// out[i * pitch + j] = finish(i, j, sum over k < depth of a(i, k) * b(j, k)), for depth >= 1.
+template <class Finish>
 GF_INLINE void multiply(Index rows, Index columns, Index depth, const Operand& a, const Operand& b,
-                        const Start& start, Vec* out, Index pitch) {
+                        const Finish& finish, Vec* out, Index pitch) {
   static_assert(kTileColumns == 3);
   Index j = 0;
   // Four columns go as two and two: a single column has too few sums to hide the FMA's latency.
   for (; columns - j >= 3 && columns - j != 4; j += 3) {
-    multiply_columns<3>(rows, j, depth, a, b, start, out, pitch);
+    multiply_columns<3>(rows, j, depth, a, b, finish, out, pitch);
   }
-  for (; columns - j >= 2; j += 2) multiply_columns<2>(rows, j, depth, a, b, start, out, pitch);
-  if (j < columns) multiply_columns<1>(rows, j, depth, a, b, start, out, pitch);
+  for (; columns - j >= 2; j += 2) multiply_columns<2>(rows, j, depth, a, b, finish, out, pitch);
+  if (j < columns) multiply_columns<1>(rows, j, depth, a, b, finish, out, pitch);
 }
 
 // The size of the blocks that cut `length` evenly, in whole tiles, into blocks of at most `most`.

@@ -14,14 +14,27 @@ struct PairBlock {
   }
 };
 
+// out[r * block.keys + j] = finish(r, j, a[r] . b[j]). Long dot products go in pieces, since the
+// rounding error of a single running sum grows with its length.
+template <class Finish>
+GF_INLINE void multiply_by_rows(const PairBlock& block, Index dim, const Vec* a, const Vec* b,
+                                const Finish& finish, Vec* out) {
+  constexpr Index kPiece = 32;
+  multiply(block.rows, block.keys, std::min(dim, kPiece), {a, dim, 1}, {b, dim, 1}, finish, out,
+           block.keys);
+  for (Index d = kPiece; d < dim; d += kPiece) {
+    multiply(block.rows, block.keys, std::min(dim - d, kPiece), {a + d, dim, 1}, {b + d, dim, 1},
+             PlusMatrix{out, block.keys}, out, block.keys);
+  }
+}
+
 // scores[r * block.keys + j], from the block's own scaled queries and keys.
 template <class Id>
 GF_INLINE void biased_scores(const Attention& problem, const AttentionTask& task,
                              const PairBlock& block, const Vec* q, const Vec* k, Vec* scores) {
-  const FromTable<Id> bias{static_cast<const Id*>(problem.ids) + block.first_pair(task), task.size,
+  const PlusTable<Id> bias{static_cast<const Id*>(problem.ids) + block.first_pair(task), task.size,
                            problem.table + task.first_head, problem.table_pitch};
-  multiply(block.rows, block.keys, problem.dim, {q, problem.dim, 1}, {k, problem.dim, 1}, bias,
-           scores, block.keys);
+  multiply_by_rows(block, problem.dim, q, k, bias, scores);
 }
 
 // The rows of ids are too far apart, and a block's share of each too short, for the hardware.
