@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "attention.h"
+#include "linear.h"
 #include "rowwise.h"
 
 namespace gf {
@@ -15,7 +16,8 @@ constexpr std::uint8_t kNoBytePath = 255;
 
 struct Isa {
   const char* name;
-  int lanes;  // floats per vector
+  int lanes;          // floats per vector
+  int panel_vectors;  // the most columns that multiply_panel takes
 
   // In place, on rows of `pitch` bytes, a whole number of vectors.
   void (*floyd_warshall)(std::uint8_t* distances, std::uint8_t* parents, int nodes, int pitch);
@@ -25,6 +27,7 @@ struct Isa {
   void (*add_norm_forward)(const AddNorm&, Index begin, Index end);
   void (*add_norm_backward)(const AddNorm&, const AddNormGradients&, Index begin, Index end);
   void (*gelu)(const Gelu&, Index begin, Index end);
+  void (*multiply_panel)(const Product&, Index row, Index rows, Index column, Index columns);
 };
 
 // Those that this processor runs, widest first.

@@ -137,3 +137,22 @@ def add_norm_backward(
 def gelu(
     x: _Array, d_out: _Array | None, out: _Array, dropout: float, seed: int, threads: int, /
 ) -> None: ...
+def linear_is_faster(inputs: int, outputs: int, /) -> bool: ...
+def linear_forward(
+    x: _Array,
+    weights: Sequence[_Array],
+    biases: Sequence[_Array | None],
+    outs: Sequence[_Array],
+    threads: int,
+    /,
+) -> None: ...
+def linear_backward(
+    x: _Array,
+    weights: Sequence[_Array],
+    d_outs: Sequence[_Array],
+    d_x: _Array | None,
+    d_weights: Sequence[_Array | None],
+    d_biases: Sequence[_Array | None],
+    threads: int,
+    /,
+) -> None: ...

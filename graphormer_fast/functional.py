@@ -13,8 +13,9 @@ from torch import Tensor
 
 from .batch import GraphBatch
 from .dialects import PADDING_SHIFT
+from .ops.linear import linears
 from .ops.packed import attention
-from .ops.rowwise import activate, add_norm, is_plain
+from .ops.rowwise import activate, add_norm
 
 
 def dropout_rate(module: Any) -> float:
@@ -74,17 +75,12 @@ def normalize_embeddings(encoder: Any, x: Tensor) -> Tensor:
     return encoder.dropout_module(x)
 
 
-def linear(module: Any, x: Tensor) -> Tensor:
-    """`module(x)`. Wrapped and hooked layers, such as LoRA's, get their own `forward`."""
-    if is_plain(module, torch.nn.Linear):
-        return F.linear(x, module.weight, module.bias)
-    return module(x)
-
-
-def project(module: Any, x: Tensor) -> list[Tensor]:
+def project(module: Any, x: Tensor, backend: str) -> list[Tensor]:
     """q, k and v, each [tokens, heads, head_dim]."""
     shape = (x.shape[0], module.num_heads, module.head_dim)
-    return [linear(p, x).view(shape) for p in (module.q_proj, module.k_proj, module.v_proj)]
+    return [
+        y.view(shape) for y in linears((module.q_proj, module.k_proj, module.v_proj), x, backend)
+    ]
 
 
 def self_attention(
@@ -96,9 +92,11 @@ def self_attention(
     backend: str,
     rows: Tensor | None = None,
 ) -> Tensor:
-    q, k, v = project(module, x)
+    q, k, v = project(module, x, backend)
     out = attention(q, k, v, table, batch, dropout_p, module.scaling, backend).flatten(1)
-    return linear(module.out_proj, out if rows is None else out.index_select(0, rows))
+    return linears([module.out_proj], out if rows is None else out.index_select(0, rows), backend)[
+        0
+    ]
 
 
 def encoder_layer(
@@ -119,6 +117,8 @@ def encoder_layer(
         x = x.index_select(0, rows)
     x = add_norm(x, attended, p, None if pre else first, backend)
 
-    hidden = linear(layer.fc1, second(x) if pre else x)
+    (hidden,) = linears([layer.fc1], second(x) if pre else x, backend)
     hidden = activate(hidden, activation, dropout_rate(layer.activation_dropout_module), backend)
-    return add_norm(x, linear(layer.fc2, hidden), p, None if pre else second, backend)
+    return add_norm(
+        x, linears([layer.fc2], hidden, backend)[0], p, None if pre else second, backend
+    )

@@ -109,7 +109,7 @@ class Graphormer(nn.Module):
         layer: Any
         for layer in encoder.layers:
             states = layer.self_attn_layer_norm(x) if layer.pre_layernorm else x
-            q, k, _ = functional.project(layer.self_attn, states)
+            q, k, _ = functional.project(layer.self_attn, states, self.backend)
             scale = layer.self_attn.scaling
             maps.append(attention_weights(q, k, table, batch.relation_ids, batch.sizes, scale))
             x = layer(x, table, batch, backend=self.backend)

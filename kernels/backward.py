@@ -18,7 +18,9 @@ from .blocks import (
 
 
 @triton.jit
-def _load_stats(stats: tl.tensor, rows: tl.tensor, size: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
+def _load_stats(
+    stats: tl.tensor, rows: tl.tensor, size: tl.tensor, HEADS: tl.constexpr
+) -> tl.tuple:
     """Each row's peak and inverse total, as columns. Rows outside the graph get zero weights."""
     stats += rows.to(tl.int64) * (2 * HEADS)
     peak = tl.load(stats, rows < size, float("inf"))
@@ -89,7 +91,9 @@ def attention_backward_queries(
         weights = tl.exp(scores - peak) * inverse_total
         kept = weights
         if seed is not None:
-            kept = tl.where(keeps(seed, token + rows, head, keys, threshold), kept * keep_scale, 0.0)
+            kept = tl.where(
+                keeps(seed, token + rows, head, keys, threshold), kept * keep_scale, 0.0
+            )
         products = kept * dot(d_outs, tl.trans(v_tile), None, PRECISION)
         mean = tl.sum(products, 1) if WHOLE else delta
         d_scores = narrow(products - weights * mean[:, None], queries.dtype)
@@ -160,7 +164,9 @@ def attention_backward_keys(
         weights = tl.exp(scores - peak) * inverse_total
         kept = weights
         if seed is not None:
-            kept = tl.where(keeps(seed, token + rows, head, keys, threshold), kept * keep_scale, 0.0)
+            kept = tl.where(
+                keeps(seed, token + rows, head, keys, threshold), kept * keep_scale, 0.0
+            )
         d_values = dot(tl.trans(narrow(kept, queries.dtype)), d_outs, d_values, PRECISION)
         products = kept * dot(d_outs, tl.trans(v_tile), None, PRECISION)
         d_scores = narrow(products - weights * delta[:, None], queries.dtype)

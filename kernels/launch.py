@@ -53,7 +53,9 @@ def forward(
         plan = plan_for(q, table, ids, sizes)
         shared = _shared_arguments((q, k, v), table, plan, seed, dropout_p, scale, stats)
         for first, items, tile, whole in plan.launches:
-            attention_forward[(items * heads,)](*shared, out, first, whole, **tiles.settings(q, tile))
+            attention_forward[(items * heads,)](
+                *shared, out, first, whole, **tiles.settings(q, tile)
+            )
     return out, stats
 
 

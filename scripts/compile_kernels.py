@@ -41,7 +41,10 @@ def compile_instead_of_launching(target: str) -> dict[int, tuple[Any, dict[str, 
 
     def record(function: Any, *arguments: Any, **options: Any) -> None:
         kernel = run(function, *arguments, **options | {"warmup": True})
-        compiled[id(kernel)] = kernel, dict(zip(function.arg_names, arguments, strict=False)) | options
+        compiled[id(kernel)] = (
+            kernel,
+            dict(zip(function.arg_names, arguments, strict=False)) | options,
+        )
 
     triton.JITFunction.run = record
     return compiled
@@ -49,7 +52,9 @@ def compile_instead_of_launching(target: str) -> dict[int, tuple[Any, dict[str, 
 
 def both_passes(sizes: list[int], relations: int, shape: str, args: argparse.Namespace) -> None:
     q = torch.zeros(sum(sizes), *map(int, shape.split("x")), dtype=getattr(torch, args.dtype))
-    ids = torch.zeros(sum(n * n for n in sizes), dtype=torch.int32 if args.wide_ids else torch.uint16)
+    ids = torch.zeros(
+        sum(n * n for n in sizes), dtype=torch.int32 if args.wide_ids else torch.uint16
+    )
     seed = torch.tensor(1) if args.dropout else None
     inputs = (q, q, q, torch.zeros(relations, q.shape[1]), ids, torch.tensor(sizes), seed)
     out, stats = launch.forward(*inputs, args.dropout, 0.5)

@@ -9,4 +9,5 @@ PYBIND11_MODULE(_C, module) {
   module.def("team_size", [](int threads) { return gf::Team(threads).size(); });
   gf::bindings::bind_graphs(module);
   gf::bindings::bind_kernels(module);
+  gf::bindings::bind_linear(module);
 }

@@ -4,6 +4,7 @@
 #include "attention_backward.h"
 #include "attention_forward.h"
 #include "floyd_warshall.h"
+#include "linear.h"
 #include "rowwise.h"
 
 namespace gf::GF_NAMESPACE {
@@ -12,12 +13,14 @@ namespace gf::GF_NAMESPACE {
 constexpr Isa describe(const char* name) {
   return {name,
           kLanes,
+          kPanelVectors,
           floyd_warshall,
           attention_forward,
           attention_backward,
           add_norm_forward,
           add_norm_backward,
-          gelu};
+          gelu,
+          multiply_panel<>};
 }
 
 }  // namespace gf::GF_NAMESPACE

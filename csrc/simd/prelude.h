@@ -31,4 +31,4 @@
 
 #define GF_INLINE inline __attribute__((always_inline))
 #define GF_LAMBDA __attribute__((always_inline))
-#define GF_UNROLL GF_PRAGMA(GCC unroll 16)
+#define GF_UNROLL GF_PRAGMA(GCC unroll 32)

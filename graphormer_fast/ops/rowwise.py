@@ -13,43 +13,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from .._native import C
-from ..graphs import Array
+from .fusion import array, fusable, is_plain, optional_array
 from .packed import draw_seed
-
-
-def is_plain(module: Any, kind: type) -> bool:
-    """Whether this is an unmodified `kind`, so that skipping its `forward` changes nothing."""
-    return type(module) is kind and not has_hooks(module)
-
-
-def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-    )
-
-
-def _fusable(backend: str, x: Tensor) -> bool:
-    return (
-        not torch.compiler.is_compiling()
-        and backend != "reference"
-        and type(x) is Tensor
-        and x.is_cpu
-        and x.dtype == torch.float32
-        and x.dim() == 2
-        and not torch.jit.is_tracing()
-    )
-
-
-def _array(x: Tensor) -> Array:
-    return x.detach().contiguous().numpy()
-
-
-def _optional(x: Tensor | None) -> Array | None:
-    return None if x is None else _array(x)
 
 
 def _dropout(p: float, like: Tensor) -> tuple[float, int]:
@@ -68,13 +33,13 @@ def _add_norm(
 ) -> Tensor:
     out = residual.new_empty(residual.shape)
     C.add_norm_forward(
-        _array(residual),
-        _array(branch),
-        _optional(weight),
-        _optional(bias),
+        array(residual),
+        array(branch),
+        optional_array(weight),
+        optional_array(bias),
         out.numpy(),
-        _optional(normalized),
-        _optional(inverse_std),
+        optional_array(normalized),
+        optional_array(inverse_std),
         eps,
         *dropout,
         torch.get_num_threads(),
@@ -98,13 +63,13 @@ class _AddNorm(torch.autograd.Function):
         d_branch = d_out.new_empty(d_out.shape) if ctx.dropout[0] > 0 else None
         d_affine = None if weight is None else d_out.new_empty((2, d_out.shape[1]))
         C.add_norm_backward(
-            _array(d_out),
-            _optional(weight),
-            _optional(normalized),
-            _optional(inverse_std),
+            array(d_out),
+            optional_array(weight),
+            optional_array(normalized),
+            optional_array(inverse_std),
             d_residual.numpy(),
-            _optional(d_branch),
-            _optional(d_affine),
+            optional_array(d_branch),
+            optional_array(d_affine),
             ctx.dropout[0],
             ctx.dropout[1],
             torch.get_num_threads(),
@@ -122,7 +87,7 @@ class _AddNorm(torch.autograd.Function):
 
 def _gelu(x: Tensor, dropout: tuple[float, int], d_out: Tensor | None = None) -> Tensor:
     out = x.new_empty(x.shape)
-    C.gelu(_array(x), _optional(d_out), out.numpy(), *dropout, torch.get_num_threads())
+    C.gelu(array(x), optional_array(d_out), out.numpy(), *dropout, torch.get_num_threads())
     return out
 
 
@@ -141,7 +106,7 @@ class _Gelu(torch.autograd.Function):
 
 def add_norm(residual: Tensor, branch: Tensor, p: float, norm: Any, backend: str) -> Tensor:
     """`norm(residual + dropout(branch, p))`. `norm` may be None."""
-    if not (_fusable(backend, branch) and residual.dtype == branch.dtype):
+    if not (fusable(backend, branch) and residual.dtype == branch.dtype):
         x = residual + F.dropout(branch, p)
         return x if norm is None else norm(x)
     fuse_norm = is_plain(norm, nn.LayerNorm) and norm.bias is not None
@@ -153,6 +118,6 @@ def add_norm(residual: Tensor, branch: Tensor, p: float, norm: Any, backend: str
 
 def activate(x: Tensor, activation: Callable[[Tensor], Tensor], p: float, backend: str) -> Tensor:
     """`dropout(activation(x), p)`."""
-    if activation is not F.gelu or not _fusable(backend, x):
+    if activation is not F.gelu or not fusable(backend, x):
         return F.dropout(activation(x), p)
     return (_Gelu.apply if torch.is_grad_enabled() else _gelu)(x, _dropout(p, x))
