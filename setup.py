@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pybind11
@@ -37,22 +38,29 @@ class BuildWithNinja(build_ext):
         extra = shlex.split(os.environ.get("GRAPHORMER_FAST_CXXFLAGS", ""))
         command = [*compiler, *FLAGS, *WARNINGS, *PLATFORM_COMPILE, *extra]
         includes = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
-        folder = Path(self.build_temp)
-        objects = {source: source.replace("/", "_") + ".o" for source in ext.sources}
-        target = escaped(Path(self.get_ext_fullpath(ext.name)))
+        compile_command, link_command = command + includes, [*command, *PLATFORM_LINK, "-shared"]
+        folder, target = Path(self.build_temp), Path(self.get_ext_fullpath(ext.name))
+        objects = {folder / f"{name.replace('/', '_')}.o": Path(name) for name in ext.sources}
+        for needed in (folder, target.parent):
+            needed.mkdir(parents=True, exist_ok=True)
+        if shutil.which("ninja") is None:  # in a bare checkout; pip brings it along
+            commands = [[*compile_command, "-c", cpp, "-o", obj] for obj, cpp in objects.items()]
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                list(pool.map(subprocess.check_call, commands))
+            subprocess.check_call([*link_command, *objects, "-o", target])
+            return
         rules = [
             "rule compile",
-            f"  command = {shlex.join(command + includes)} -MMD -MF $out.d -c $in -o $out",
+            f"  command = {shlex.join(compile_command)} -MMD -MF $out.d -c $in -o $out",
             "  depfile = $out.d",
             "  deps = gcc",
             "rule link",
-            f"  command = {shlex.join(command + PLATFORM_LINK)} -shared $in -o $out",
-            *(f"build {obj}: compile {escaped(Path(source))}" for source, obj in objects.items()),
-            f"build {target}: link {' '.join(objects.values())}",
+            f"  command = {shlex.join(link_command)} $in -o $out",
+            *(f"build {escaped(obj)}: compile {escaped(cpp)}" for obj, cpp in objects.items()),
+            f"build {escaped(target)}: link {' '.join(map(escaped, objects))}",
         ]
-        folder.mkdir(parents=True, exist_ok=True)
         (folder / "build.ninja").write_text("\n".join(rules) + "\n")
-        subprocess.run(["ninja", "-C", str(folder)], check=True)
+        subprocess.check_call(["ninja", "-C", folder])
 
 
 setup(

@@ -10,10 +10,9 @@ namespace {
 
 // Expands a path matrix, which may be anyone's. The edges of (i, j) are those of (i, k) and then
 // those of (k, j), so each pair is two copies from pairs that are already done.
-template <class T>
 class PathExpander {
  public:
-  PathExpander(const PathEdgesInput& input, T* out)
+  PathExpander(const PathEdgesInput& input, Index* out)
       : in_(input), out_(out), lengths_(input.nodes * input.nodes, kUnknown) {}
 
   // Writes the pair's edges and returns their number, or kUnreachable.
@@ -21,15 +20,13 @@ class PathExpander {
     const Index pair = i * in_.nodes + j;
     if (lengths_[pair] != kUnknown) return lengths_[pair];
     const Index k = in_.path[pair];
-    T* const edges = edges_of(i, j);
+    Index* const edges = edges_of(i, j);
     int length = 0;
     if (i == j) {
       length = 0;
     } else if (k == direct_marker(in_.legacy)) {
       length = 1;
-      for (Index c = 0; c < kept(1); ++c) {
-        edges[c] = static_cast<T>(in_.edge_feat[pair * in_.columns + c] + in_.shift);
-      }
+      std::copy_n(in_.edge_feat + pair * in_.columns, kept(1), edges);
     } else if (k == kUnreachable && !may_split_at_sentinel(i, j)) {
       length = kUnreachable;
     } else {
@@ -44,14 +41,14 @@ class PathExpander {
       }
     }
     const Index filled = length == kUnreachable ? 0 : kept(length);
-    std::fill(edges + filled, edges + in_.hops * in_.columns, static_cast<T>(in_.shift - 1));
+    std::fill(edges + filled, edges + in_.hops * in_.columns, -1);
     return lengths_[pair] = static_cast<std::int16_t>(length);
   }
 
  private:
   static constexpr std::int16_t kUnknown = -1;
 
-  T* edges_of(Index i, Index j) const {
+  Index* edges_of(Index i, Index j) const {
     return out_ + (i * in_.nodes + j) * in_.hops * in_.columns;
   }
   Index kept(int length) const { return std::min<Index>(length, in_.hops) * in_.columns; }
@@ -67,7 +64,7 @@ class PathExpander {
   }
 
   const PathEdgesInput& in_;
-  T* out_;
+  Index* out_;
   std::vector<std::int16_t> lengths_;
 };
 
@@ -110,17 +107,69 @@ void path_matrices(const Graphs& graphs, bool legacy, Index* distance, Index* pa
   });
 }
 
-template <class T>
-void path_edges(const PathEdgesInput& input, T* out, Team& team) {
-  PathExpander<T> expander(input, out);
+void path_edges(const PathEdgesInput& input, Index* out, Team& team) {
+  PathExpander expander(input, out);
   for (Index i = 0; i < input.nodes; ++i) {
     if (i % 64 == 63) team.checkpoint();
     for (Index j = 0; j < input.nodes; ++j) expander.expand(i, j);
   }
 }
 
-template void path_edges(const PathEdgesInput&, std::int32_t*, Team&);
-template void path_edges(const PathEdgesInput&, Index*, Team&);
+Index padded_distances(const Graphs& graphs, const PaddedPairs& pairs, Team& team) {
+  const std::vector<SourceRange> ranges = split_sources(graphs, team.size());
+  std::vector<int> largest(ranges.size() + 1);
+  team.run(ranges.size(), [&](Index r) {
+    int farthest = 0;
+    for_each_tree(graphs, ranges[r], [&](Index g, const PathTree& tree) {
+      Index* row = pairs.distance + (g * pairs.side + tree.order[0]) * pairs.side;
+      for (const int distance : tree.distance) {
+        *row++ = distance + pairs.shift;
+        farthest = std::max(farthest, distance);
+      }
+      return true;
+    });
+    largest[r] = farthest;
+  });
+  return *std::max_element(largest.begin(), largest.end());
+}
+
+template <class T>
+void padded_edges(const Graphs& graphs, const PaddedPairs& pairs, T* out, Team& team) {
+  const Index columns = pairs.columns, width = pairs.hops * columns, shift = pairs.shift;
+  const std::vector<SourceRange> ranges = split_sources(graphs, team.size());
+  team.run(ranges.size(), [&](Index r) {
+    std::vector<Index> filled(pairs.side);  // per node, the entries that its path takes
+    for_each_tree(graphs, ranges[r], [&](Index g, const PathTree& tree) {
+      const Graph graph = graphs[g];
+      const int source = tree.order[0];
+      const Index first_pair = (g * pairs.side + source) * pairs.side;
+      for (Index a = graph.first_arc[source]; a < graph.first_arc[source + 1]; ++a) {
+        const Arc arc = graph.arcs[a];
+        std::copy_n(pairs.edge_rows + arc.type * columns, columns,
+                    pairs.edge_type + (first_pair + arc.target) * columns);
+      }
+      T* const row = out + first_pair * width;
+      if (shift != 1) std::fill_n(row, graph.nodes * width, static_cast<T>(shift - 1));
+      filled[source] = 0;
+      for (int i = 1; i < tree.reached; ++i) {
+        const int v = tree.order[i], u = tree.parent[v];
+        const bool featureless = pairs.legacy && u == 0 && u != source;
+        const int before = featureless ? tree.parent[u] : u;
+        T* const last = std::copy_n(row + before * width, filled[before], row + v * width);
+        filled[v] = std::min(filled[before] + columns, width);
+        if (filled[before] == width) continue;
+        const Index* features = pairs.edge_rows + tree.type[v] * columns;
+        for (Index c = 0; c < columns; ++c) {
+          last[c] = static_cast<T>((featureless ? 0 : features[c]) + shift);
+        }
+      }
+      return true;
+    });
+  });
+}
+
+template void padded_edges(const Graphs&, const PaddedPairs&, std::int32_t*, Team&);
+template void padded_edges(const Graphs&, const PaddedPairs&, Index*, Team&);
 
 void stack_blocks(const std::vector<Block>& blocks, Index shift, const std::array<Index, 4>& shape,
                   Index* out, Team& team) {

@@ -21,12 +21,29 @@ struct PathEdgesInput {
   const Index* path;       // [nodes, nodes]
   const Index* edge_feat;  // [nodes, nodes, columns]
   bool legacy;
-  Index shift;  // added to every output
 };
 
 // The reference's `gen_edge_input`: out[i, j, h] is the h-th edge of the path, or -1.
+void path_edges(const PathEdgesInput& input, Index* out, Team& team);
+
+// A batch's per-pair arrays, [graphs, side, side, ...]. They must start as zeros, which is padding.
+struct PaddedPairs {
+  Index side;
+  Index shift;  // added to distances and path edges: 0 in fairseq's items, 1 in batches
+  Index* distance;
+
+  const Index* edge_rows;  // [edge types, columns]
+  Index columns, hops;
+  bool legacy;
+  Index* edge_type;  // [..., columns]
+};
+
+// Fills pairs.distance, and returns the largest distance.
+Index padded_distances(const Graphs& graphs, const PaddedPairs& pairs, Team& team);
+
+// Fills pairs.edge_type and out [..., hops, columns]. A hop past a path's end is shift - 1.
 template <class T>
-void path_edges(const PathEdgesInput& input, T* out, Team& team);
+void padded_edges(const Graphs& graphs, const PaddedPairs& pairs, T* out, Team& team);
 
 // An array of four axes, of which the last is contiguous. Strides count elements.
 struct Block {

@@ -71,6 +71,12 @@ Graphs::Graphs(const EdgeLists& lists) {
   }
 }
 
+Index Graphs::edge_types() const {
+  Index count = 0;
+  for (const Arc& arc : arcs_) count = std::max(count, arc.type + Index{1});
+  return count;
+}
+
 void Graphs::degrees(Index* in, Index* out) const {
   std::fill_n(in, nodes(), 0);
   for (Index g = 0; g < size(); ++g) {

@@ -54,6 +54,8 @@ class Graphs {
     return {static_cast<int>(first_node_[g + 1] - first_node_[g]),
             first_arc_.data() + first_node_[g], arcs_.data()};
   }
+  // One more than the largest edge type.
+  Index edge_types() const;
   // The first conflict of each graph that has one.
   const std::vector<Conflict>& conflicts() const { return conflicts_; }
   // Distinct in- and out-neighbours of every node; a self-loop counts once in each.

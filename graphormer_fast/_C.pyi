@@ -3,7 +3,7 @@
 Integers are int64 and floats are float32 unless stated. `threads` <= 0 is OpenMP's default.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
@@ -47,6 +47,19 @@ class Graphs:
     def path_matrices(self, legacy: bool, threads: int, /) -> tuple[_Array, _Array]:
         """Distances and split nodes, flat, nodes^2 per graph."""
 
+    def padded_pairs(
+        self,
+        edge_rows: _Array,  # [edge types, columns]
+        most_hops: int,
+        legacy: bool,
+        shifted: bool,  # adds 1 to distances and path edges
+        narrow: bool,  # path edges in int32
+        zeros: Callable[..., _Array],
+        threads: int,
+        /,
+    ) -> tuple[_Array, _Array, _Array]:
+        """The hosts' spatial_pos, attn_edge_type and path edges, padded with zeros."""
+
 def embedding_rows(
     values: _Array,
     counts: Sequence[int],
@@ -64,9 +77,8 @@ def intern_rows(rows: _Array, /) -> tuple[_Array, _Array]:
 def path_edges(
     paths: Sequence[_Array],
     edge_feats: Sequence[_Array],
-    outs: Sequence[_Array],  # [nodes, nodes, hops, columns], int32 or int64
+    outs: Sequence[_Array],  # [nodes, nodes, hops, columns]
     legacy: bool,
-    shift: int,
     threads: int,
     /,
 ) -> None: ...

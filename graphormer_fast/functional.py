@@ -19,7 +19,9 @@ from .ops.rowwise import activate, add_norm
 
 
 def dropout_rate(module: Any) -> float:
-    return module.p if module.training else 0.0
+    # fairseq's dropout can be told to stay on in eval mode.
+    active = module.training or getattr(module, "apply_during_inference", False)
+    return module.p if active else 0.0
 
 
 def embed_tokens(module: Any, batch: GraphBatch, perturb: Tensor | None) -> Tensor:
@@ -51,7 +53,8 @@ def relation_table(module: Any, batch: GraphBatch, is_vnode: Tensor) -> Tensor:
         with torch.autocast(edges.device.type, enabled=False):
             per_hop = (edges @ weights).flatten(0, 1)
         rows = relation_edges + torch.arange(hops, device=edges.device) * types
-        path = _sum_rows(per_hop, rows) / distance.clamp(1, module.multi_hop_max_dist)[:, None]
+        longest = module.multi_hop_max_dist if module.multi_hop_max_dist > 0 else None
+        path = _sum_rows(per_hop, rows) / distance.clamp(1, longest)[:, None]
     else:
         path = F.embedding(relation_edges[:, 0], edges)
     table = module.spatial_pos_encoder(distance + PADDING_SHIFT) + path

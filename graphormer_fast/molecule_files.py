@@ -78,7 +78,7 @@ def add_reader_flags(parser: argparse.ArgumentParser) -> None:
 
 
 class MoleculeFile:
-    """Iterates over a file's rows, as often as asked. Blank rows are skipped, and cells stripped."""
+    """A file's rows, to iterate as often as needed. Blank rows are skipped, cells stripped."""
 
     def __init__(
         self,

@@ -1,17 +1,24 @@
-"""Compares a backend's attention with fp64. Behind `graphormer-fast check` and the tests."""
+"""Compares a backend with fp64. Behind `graphormer-fast check` and the tests."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from . import reference
+from .benchmark.workloads import random_molecule
+from .collation import collate
+from .config import GraphormerConfig
+from .model import Graphormer
 from .ops.packed import attend, draw_seed
 from .reference.attention import packed_attention
 
 RESULTS = ("out", "d_q", "d_k", "d_v", "d_table")
-# A fifth of the parity tolerance. Below it, fp32 errors reflect the order of a sum, not a fault.
-FP32_NOISE = 2e-6
+PARITY_TOLERANCE = 1e-5
+# Below this, fp32 errors reflect the order of a sum, not a fault.
+FP32_NOISE = PARITY_TOLERANCE / 5
 
 
 @dataclass
@@ -90,3 +97,27 @@ def error_ratios(problem: Problem, backend: str, always_allowed: float = 0.0) ->
         error = (fused[name] - truth).norm()
         ratios[name] = 0.0 if error == 0 else float(error / allowed)
     return ratios
+
+
+def model_ratios(device: torch.device, backend: str) -> dict[str, float]:
+    """From graphs to logits and gradients: the errors from fp64 over the parity tolerance."""
+    generator = np.random.default_rng(0)
+    graphs = [random_molecule(nodes, generator) for nodes in (1, 9, 23, 40, 70)]
+    config = GraphormerConfig.preset("slim", num_hidden_layers=2, num_classes=4)
+    torch.manual_seed(0)
+    model = Graphormer(config, backend=backend).eval()
+    for table in model.encoder.graph_encoder.graph_attn_bias.parameters():
+        torch.nn.init.normal_(table, std=0.8)  # small biases would hide a wrong path
+    dense = reference.DenseGraphormer(config, model.state_dict()).double().eval()
+
+    def results(module: torch.nn.Module, batch: object) -> list[Tensor]:
+        logits = module(batch)
+        gradients = torch.autograd.grad(logits.square().sum(), list(module.parameters()))
+        return [logits.detach().cpu(), torch.cat([x.flatten() for x in gradients]).cpu()]
+
+    found = results(model.to(device), collate(graphs, config).to(device))
+    exact = results(dense, reference.dense_batch(graphs, config))
+    return {
+        name: float((x - truth).norm() / truth.norm()) / PARITY_TOLERANCE
+        for name, x, truth in zip(("logits", "gradients"), found, exact, strict=True)
+    }

@@ -1,6 +1,7 @@
 // Preprocessing: features, relations and the reference's dense arrays.
 #include "../graphs.h"
 
+#include <algorithm>
 #include <optional>
 #include <tuple>
 
@@ -103,32 +104,59 @@ py::tuple intern(const py::array& rows) {
 }
 
 void fill_path_edges(const std::vector<py::array>& paths, const std::vector<py::array>& edge_feats,
-                     const std::vector<py::array>& outs, bool legacy, Index shift, int threads) {
+                     const std::vector<py::array>& outs, bool legacy, int threads) {
   require(paths.size() == edge_feats.size() && paths.size() == outs.size(),
           "the lists differ in length");
   std::vector<PathEdgesInput> inputs;
-  std::vector<std::pair<std::int32_t*, Index*>> targets;
+  std::vector<Index*> targets;
   for (std::size_t g = 0; g < paths.size(); ++g) {
     const Index* features = input<Index>(edge_feats[g], "edge_feat", {kAny, kAny, kAny});
     const Index n = edge_feats[g].shape(0), columns = edge_feats[g].shape(2);
     check<Index>(edge_feats[g], "edge_feat", {n, n, columns});
-    if (holds<std::int32_t>(outs[g])) {
-      targets.emplace_back(output<std::int32_t>(outs[g], "out", {n, n, kAny, columns}), nullptr);
-    } else {
-      targets.emplace_back(nullptr, output<Index>(outs[g], "out", {n, n, kAny, columns}));
-    }
+    targets.push_back(output<Index>(outs[g], "out", {n, n, kAny, columns}));
     inputs.push_back({static_cast<Index>(g), n, outs[g].shape(2), columns,
-                      input<Index>(paths[g], "path", {n, n}), features, legacy, shift});
+                      input<Index>(paths[g], "path", {n, n}), features, legacy});
   }
   without_gil(threads, [&](Team& team) {
-    team.run(inputs.size(), [&](Index g) {
-      if (targets[g].first) {
-        path_edges(inputs[g], targets[g].first, team);
-      } else {
-        path_edges(inputs[g], targets[g].second, team);
-      }
-    });
+    team.run(inputs.size(), [&](Index g) { path_edges(inputs[g], targets[g], team); });
   });
+}
+
+// `zeros` is NumPy's, whose untouched pages cost nothing: most of a padded batch is never written.
+py::tuple padded_pairs(const Graphs& graphs, const py::array& edge_rows, Index most_hops,
+                       bool legacy, bool shifted, bool narrow, const py::function& zeros,
+                       int threads) {
+  PaddedPairs p{};
+  p.edge_rows = input<Index>(edge_rows, "edge_rows", {kAny, kAny});
+  p.columns = edge_rows.shape(1);
+  p.legacy = legacy;
+  p.shift = shifted;
+  require(most_hops >= 0, "hops must not be negative");
+  require(graphs.edge_types() <= edge_rows.shape(0), "edge_rows lacks an edge type");
+  require(std::all_of(p.edge_rows, p.edge_rows + edge_rows.size(),
+                      [](Index row) { return row >= 0 && row < INT32_MAX; }),
+          "edge_rows is out of range");
+  for (Index g = 0; g < graphs.size(); ++g) p.side = std::max<Index>(p.side, graphs[g].nodes);
+
+  const auto allocate = [&](auto type, py::array& array, auto... axes) {
+    using T = decltype(type);
+    array = zeros(py::make_tuple(graphs.size(), p.side, p.side, axes...), py::dtype::of<T>());
+    return output<T>(array, "zeros", {graphs.size(), p.side, p.side, axes...});
+  };
+  py::array distance, edge_type, edges;
+  p.distance = allocate(Index{}, distance);
+  p.edge_type = allocate(Index{}, edge_type, p.columns);
+  p.hops = without_gil(threads, [&](Team& team) { return padded_distances(graphs, p, team); });
+  p.hops = std::min(p.hops, most_hops);
+  const auto fill = [&](auto* out) {
+    without_gil(threads, [&](Team& team) { padded_edges(graphs, p, out, team); });
+  };
+  if (narrow) {
+    fill(allocate(std::int32_t{}, edges, p.hops, p.columns));
+  } else {
+    fill(allocate(Index{}, edges, p.hops, p.columns));
+  }
+  return py::make_tuple(distance, edge_type, edges);
 }
 
 void stack(const std::vector<py::array>& arrays, const py::array& out, Index shift, int threads) {
@@ -161,7 +189,8 @@ void bind_graphs(py::module_& module) {
       .def("conflicts", conflicts)
       .def("degrees", degrees)
       .def("relations", relations)
-      .def("path_matrices", matrices);
+      .def("path_matrices", matrices)
+      .def("padded_pairs", padded_pairs);
   module.def("embedding_rows", embed);
   module.def("intern_rows", intern);
   module.def("path_edges", fill_path_edges);

@@ -1,0 +1,28 @@
+"""The `graphormer-fast` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, 1 for a result that is wrong, or 2 for input that is."""
+    from . import bench, check, predict
+
+    parser = argparse.ArgumentParser("graphormer-fast", description="Graphormer, exact and fast.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in {"bench": bench, "check": check, "predict": predict}.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        return int(args.run(args))
+    except (ValueError, OSError, ImportError) as error:
+        print(f"graphormer-fast: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -66,7 +66,7 @@ def _kernel_parameters(modules: Sequence[Any]) -> list[Tensor | None] | None:
 
 
 def linears(modules: Sequence[Any], x: Tensor, backend: str) -> Sequence[Tensor]:
-    """`[module(x) for module in modules]`. Wrapped or hooked layers, like LoRA's, run as they are."""
+    """`[module(x) for module in modules]`. Wrapped or hooked layers run as they are."""
     if fusable(backend, x) and x.shape[0] and not torch.is_autocast_enabled("cpu"):
         if parameters := _kernel_parameters(modules):
             return (_Linears.apply if torch.is_grad_enabled() else _forward)(x, *parameters)

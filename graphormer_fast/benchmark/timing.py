@@ -1,0 +1,127 @@
+"""Times contenders in turns, so that a busy machine slows them all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+from .case import OURS, TOLERANCES, Case, Contender, Settings, Unavailable
+from .memory import peak_bytes
+
+_MATMUL = "matmul"
+_TURN_SECONDS = 0.05
+_LEAST_ROUNDS = 3
+
+
+def seconds(call: Callable[[], Any], device: torch.device) -> float:
+    wait = getattr(getattr(torch, device.type), "synchronize", lambda: None)
+    wait()
+    started = time.perf_counter()
+    call()
+    wait()
+    return time.perf_counter() - started
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, Unavailable):
+        return str(error)
+    first_line = (str(error).strip().splitlines() or [""])[0][:120]
+    if isinstance(error, ImportError):
+        return f"missing: {first_line}"
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+        return f"out of memory: {first_line}"
+    return f"does not run: {type(error).__name__}: {first_line}"
+
+
+def prepare(case: Case, name: str, settings: Settings) -> Contender:
+    """Builds a contender, and refuses it if its output is wrong."""
+    contender = case.contenders[name]()
+    if contender.error is not None and not contender.error <= TOLERANCES[settings.dtype]:
+        raise Unavailable(f"wrong output: error {contender.error:.1e} against the reference")
+    return contender
+
+
+def _matmul(settings: Settings) -> tuple[Callable[[], Any], float]:
+    side = 1024 if settings.device.type == "cpu" else 8192
+    # torch's half-precision matmuls can be very slow on a CPU, and our kernels there use fp32.
+    dtype = torch.float32 if settings.device.type == "cpu" else settings.dtype
+    a, b, out = torch.randn(3, side, side, device=settings.device, dtype=dtype)
+    return lambda: torch.mm(a, b, out=out), 2 * side**3
+
+
+def _take_turns(
+    calls: dict[str, Callable[[], Any]],
+    device: torch.device,
+    budget: float,
+    show: Callable[[str], None],
+) -> dict[str, list[float]]:
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    rounds, deadline = 0, time.monotonic() + budget
+    while rounds < _LEAST_ROUNDS or time.monotonic() < deadline:
+        rounds += 1
+        for name, call in calls.items():
+            show(f"timing {name}")
+            turn = [seconds(call, device)]
+            while sum(turn) < min(_TURN_SECONDS, budget):
+                turn.append(seconds(call, device))
+            samples[name] += turn
+    return samples
+
+
+def measure(
+    case: Case,
+    settings: Settings,
+    peers: Collection[str] | None,
+    budget: float,
+    show: Callable[[str], None],
+) -> dict[str, Any]:
+    """One entry of the report's `cases`. `peers` of None means all."""
+    results: dict[str, dict[str, Any]] = {}
+    calls = {}
+    for name in case.contenders:
+        if not (peers is None or name == OURS or name in peers):
+            continue
+        show(f"checking {name}")
+        try:
+            contender = prepare(case, name, settings)
+            if seconds(contender.run, settings.device) < 0.2:
+                contender.run()  # a first call may leave lazily built state behind
+            peak = peak_bytes(contender.run, settings.device)
+        except Exception as error:  # a peer may fail in any way; the report says how
+            if name == OURS and not isinstance(error, Unavailable):
+                raise
+            results[name] = {"name": name, "unavailable": _reason(error)}
+            continue
+        calls[name] = contender.run
+        results[name] = {"name": name, "error": contender.error, "peak_bytes": peak}
+        results[name]["note"] = contender.note
+
+    calls[_MATMUL], matmul_flops = _matmul(settings)
+    samples = _take_turns(calls, settings.device, budget, show)
+    rate = matmul_flops / statistics.median(samples.pop(_MATMUL))
+    workload = case.workload
+    batches, graphs = len(workload.batches), sum(map(len, workload.batches))
+    for name, times in samples.items():
+        low, median, high = statistics.quantiles(times, method="inclusive")
+        results[name] |= {
+            "median_ms": median / batches * 1e3,
+            "spread": (high - low) / median,
+            "samples": len(times),
+            "graphs_per_s": graphs / median,
+            "gflops": case.flops / median / 1e9 or None,
+            "share_of_matmul": case.flops / median / rate or None,
+        }
+    return {
+        "stage": case.stage,
+        "work": case.work,
+        "shape": case.shape,
+        "workload": workload.name,
+        "nodes": workload.nodes,
+        "batches": batches,
+        "graphs": graphs,
+        "padding_factor": workload.padded_pairs() / workload.pairs(),
+        "matmul_gflops": rate / 1e9,
+        "contenders": list(results.values()),
+    }
