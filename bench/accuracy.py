@@ -21,8 +21,8 @@ RECIPES = {
     "zinc": f"{ZINC} --epochs 80",
     "ablation": f"{ZINC} --epochs 6",
     "race": ZINC,
-    "hiv": "hiv.csv.gz --targets HIV_active --split-column split --epochs 10 --batch-size 128 "
-    '--lr 4e-4 --flag-steps 2 --flag-step-size 0.001 --config {"dropout":0.1}',
+    "hiv": "hiv.csv.gz --targets HIV_active --split-column split --epochs 14 --batch-size 128 "
+    '--lr 4e-4 --flag-steps 2 --flag-step-size 0.001 --config {"dropout":0.1,"pre_layernorm":true}',
     "pcqm": "pcqm4mv2_2k.csv.gz --targets homolumogap --preset small --epochs 4 --lr 2e-4",
 }
 # The tables that an ablation holds at zero.

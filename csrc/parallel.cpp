@@ -35,6 +35,8 @@ bool forked_before_load() {
 // OpenMP hangs in a forked child whose parent has used it, so only this process gets threads.
 const pid_t kThreadedProcess = forked_before_load() ? -1 : getpid();
 
+thread_local bool used_threads = false;
+
 int usable_threads([[maybe_unused]] int requested) {
   if (getpid() != kThreadedProcess) return 1;
 #ifdef _OPENMP
@@ -45,6 +47,8 @@ int usable_threads([[maybe_unused]] int requested) {
 }
 
 }  // namespace
+
+bool has_used_threads() { return used_threads; }
 
 Team::Team(int threads, std::function<void()> poll)
     : size_(usable_threads(threads)), poll_(std::move(poll)) {}
@@ -75,6 +79,7 @@ void Team::run(Index count, const std::function<void(Index)>& task) {
   if (size_ == 1 || count <= 1) {
     work();
   } else {
+    used_threads = true;
     // Always the full team: libgomp ends and restarts threads when the team's size changes.
 #ifdef _OPENMP
 #pragma omp parallel num_threads(size_)

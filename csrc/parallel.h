@@ -39,4 +39,7 @@ class Team {
   std::atomic<bool> cancelled_{false};
 };
 
+// Whether a team of the calling thread has ever run on more than that thread.
+bool has_used_threads();
+
 }  // namespace gf

@@ -34,4 +34,12 @@ def threads() -> int:
     return torch.get_num_threads() if torch else 0
 
 
+def _spare_torch_a_hang() -> None:
+    """Our threads are torch's too, and in a forked child it would wait for them forever."""
+    if C.has_used_threads() and (torch := sys.modules.get("torch")):
+        torch.set_num_threads(1)
+
+
+os.register_at_fork(after_in_child=_spare_torch_a_hang)
+
 __all__ = ["C", "threads"]

@@ -186,6 +186,8 @@ def _join_features(arrays: list[Array | None], counts: list[int], field: str) ->
     """Joins all rows. A graph without rows agrees with any number of columns."""
     positions = [g for g, count in enumerate(counts) if count]
     present = [array for g in positions if (array := arrays[g]) is not None]
+    if not positions:
+        return np.zeros((0, max(1 if a is None else a.shape[1] or 1 for a in arrays)), np.int64)
     if not present:
         return default_features(sum(counts))
     if len(present) < len(positions) or len({array.shape[1] for array in present}) > 1:

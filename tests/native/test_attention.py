@@ -1,0 +1,79 @@
+"""The CPU attention kernels against fp64, on every instruction set that this machine has."""
+
+import pytest
+import torch
+
+from graphormer_fast.selfcheck import FP32_NOISE, error_ratios, random_problem
+
+pytestmark = pytest.mark.usefixtures("poisoned_buffers")
+
+
+def assert_exact(problem):
+    ratios = error_ratios(problem, "cpu", FP32_NOISE)
+    assert all(ratio <= 1 for ratio in ratios.values()), ratios
+    return ratios
+
+
+@pytest.mark.parametrize("p", [0.0, 0.3])
+@pytest.mark.parametrize(
+    "heads, dim", [(1, 1), (3, 2), (5, 7), (8, 10), (17, 3), (32, 16), (32, 24), (16, 32), (2, 128)]
+)
+def test_shapes(isa, heads, dim, p):
+    assert_exact(random_problem([1, 2, 3, 4, 5, 13, 44, 50], heads, dim, dropout_p=p))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_block_edges_and_graphs_that_threads_share(isa, set_threads, threads):
+    set_threads(threads)
+    assert_exact(random_problem([12, 32, 33, 42, 43, 48, 49, 96, 97, 301], 4, 6, dropout_p=0.1))
+
+
+def test_every_head_dim():
+    for dim in range(1, 129):
+        assert_exact(random_problem([7], 16, dim))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_types(dtype):
+    assert_exact(random_problem([9, 60], 8, 10, dtype, dropout_p=0.1))
+
+
+def test_wide_ids(isa):
+    assert_exact(random_problem([30, 70], 8, 4, relations=70_000))
+
+
+@pytest.mark.parametrize("wanted", [[3], [0, 1, 2], [1], [2, 3]])
+def test_some_gradients_only(isa, wanted):
+    problem = random_problem([5, 60], 8, 10, dropout_p=0.1)
+    for index, operand in enumerate(problem.operands):
+        operand.requires_grad_(index in wanted)
+    assert len(assert_exact(problem)) == 1 + len(wanted)
+
+
+def test_strided_inputs(isa):
+    problem = random_problem([6, 50], 8, 10)
+    q, k, v, table = (x.detach() for x in problem.operands)
+    strided = [torch.stack([q, k], 1)[:, 0], k.mT.contiguous().mT, v[:1].expand_as(v)]
+    problem.operands = [x.requires_grad_() for x in (*strided, table.T.contiguous().T)]
+    problem.d_out = problem.d_out.mT.contiguous().mT
+    assert_exact(problem)
+
+
+def test_a_fully_masked_row_gives_zeros(isa):
+    found = random_problem([70], 8, 10).fused("cpu")
+    assert not found["out"][1].any() and not found["d_q"][1].any()
+    assert all(x.isfinite().all() for x in found.values())
+
+
+def test_a_huge_finite_mask_acts_like_in_softmax(isa):
+    problem = random_problem([20, 70], 8, 10)
+    problem.operands[3].detach()[0] = torch.finfo(torch.float32).min
+    found, plain = problem.fused("cpu"), problem.plain(torch.float32)
+    torch.testing.assert_close(found, plain, atol=1e-4, rtol=1e-4)
+
+
+def test_nan_stays_in_its_graph(isa):
+    problem = random_problem([9, 9], 8, 10)
+    problem.operands[1].detach()[3] = float("nan")
+    out = problem.fused("cpu")["out"]
+    assert out[0].isnan().all() and out[9:].isfinite().all()

@@ -1,0 +1,165 @@
+"""Feeds the extension's entry points valid calls with one argument damaged.
+
+A call must succeed or raise ValueError or TypeError. scripts/sanitize runs this under
+AddressSanitizer and UBSan, which turn a stray access into a failure.
+"""
+
+import os
+
+import numpy as np
+import pytest
+
+from graphormer_fast._native import C
+
+hypothesis = pytest.importorskip("hypothesis")
+st = hypothesis.strategies
+
+fuzz = hypothesis.settings(
+    max_examples=int(os.environ.get("FUZZ_EXAMPLES", "150")),
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+EXTREMES = st.sampled_from([-(2**63), -(2**31), -1, 0, 1, 2, 7, 255, 510, 2**16, 2**31, 2**63 - 1])
+small = st.integers(1, 20)
+
+
+def damaged(data, value):
+    if isinstance(value, list) and value:
+        i = data.draw(st.integers(0, len(value) - 1))
+        middle = [damaged(data, value[i])] * data.draw(st.sampled_from([1, 1, 1, 0, 2]))
+        return value[:i] + middle + value[i + 1 :]
+    if isinstance(value, bool) or value is None or callable(value) or isinstance(value, str):
+        return None
+    if isinstance(value, float):
+        return data.draw(st.floats())
+    if not isinstance(value, np.ndarray):
+        return data.draw(EXTREMES)
+    axis = data.draw(st.integers(0, value.ndim - 1))
+    poked = value.copy()
+    if value.size:
+        poked.flat[data.draw(st.integers(0, value.size - 1))] = np.int64(
+            data.draw(EXTREMES)
+        ).astype(value.dtype)
+    shorter = value.take(range(value.shape[axis] - 1), axis)
+    choices = [
+        poked,
+        poked,
+        shorter,
+        np.flip(value, axis),
+        value[None],
+        np.zeros(value.shape, np.int8),
+        None,
+    ]
+    return choices[data.draw(st.integers(0, len(choices) - 1))]
+
+
+def call_both_ways(data, function, *arguments, threaded=True):
+    """Returns the valid call's result, and the damaged call's or None."""
+    C.select_isa(data.draw(st.sampled_from(C.supported_isas())))
+    last = [data.draw(st.integers(1, 3))] if threaded else []
+    try:
+        valid = function(*arguments, *last)
+        changed = list(arguments)
+        i = data.draw(st.integers(0, len(changed) - 1))
+        changed[i] = damaged(data, changed[i])
+        try:
+            return valid, function(*changed, *last)
+        except (ValueError, TypeError):
+            return valid, None
+    finally:
+        C.select_isa("")
+
+
+def floats(*shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+@fuzz
+@hypothesis.given(st.data(), st.lists(st.integers(1, 12) | st.just(260), min_size=1, max_size=3))
+def test_graphs(data, nodes):
+    generator = np.random.default_rng(data.draw(st.integers(0, 99)))
+    edges = [int(generator.integers(3 * n)) for n in nodes]
+    index = np.concatenate(
+        [generator.integers(n, size=(2, e)) for n, e in zip(nodes, edges, strict=True)], 1
+    )
+    features = generator.integers(3, size=(sum(edges), 2))
+    rows, _ = call_both_ways(
+        data, C.embedding_rows, features, edges, "f", 2, 2000, 0, threaded=False
+    )
+    (types, first), _ = call_both_ways(data, C.intern_rows, rows, threaded=False)
+    np.testing.assert_array_equal(rows[first][types], rows)
+
+    def build(*arguments):  # Python holds node counts to node_limit
+        return C.Graphs(nodes, *arguments)
+
+    for graphs in call_both_ways(data, build, edges, index, types, 0, threaded=False):
+        if graphs is not None:
+            legacy = data.draw(st.booleans())
+            (ids, distance, _), _ = call_both_ways(
+                data, graphs.relations, 3, data.draw(st.booleans()), legacy
+            )
+            assert len(ids) == sum((n + 1) ** 2 for n in nodes) and ids.max() < len(distance)
+            assert sum(graphs.degrees()[0]) == sum(graphs.degrees()[1])
+            assert len(graphs.path_matrices(legacy, 2)[0]) == sum(n * n for n in nodes)
+    if max(nodes) < 260:
+        flags = [data.draw(st.booleans()) for _ in range(3)]
+        call_both_ways(
+            data, build(edges, index, types, 0).padded_pairs, rows[first], 4, *flags, np.zeros
+        )
+
+
+@fuzz
+@hypothesis.given(st.data(), st.integers(1, 8), st.integers(0, 4), st.integers(0, 3))
+def test_dense_arrays(data, n, hops, columns):
+    edges = np.random.default_rng(n).integers(n, size=(2, 2 * n))
+    path = C.Graphs([n], [2 * n], edges, None, 0).path_matrices(False, 1)[1].reshape(n, n)
+    out = np.zeros((n, n, hops, columns), np.int64)
+    call_both_ways(data, C.path_edges, [path], [np.ones((n, n, columns), np.int64)], [out], False)
+    stacked = np.zeros((2, n, n + 1, hops, columns), np.int64)
+    call_both_ways(
+        data, lambda a, b, t: C.stack_blocks(a, b, 1, t), [out, out.astype(np.int32)], stacked
+    )
+    assert not stacked[:, :, n].any()
+
+
+@fuzz
+@hypothesis.given(st.data(), st.lists(st.integers(0, 60), min_size=1, max_size=3), small, small)
+def test_attention(data, sizes, heads, dim):
+    tokens, pairs = sum(sizes), sum(n * n for n in sizes)
+    ids = (np.arange(pairs) % 5).astype(data.draw(st.sampled_from([np.uint16, np.int32])))
+    q, k, v, out, d_out, *d_qkv = (floats(tokens, heads, dim) for _ in range(8))
+    shared = q, k, v, floats(5, heads), ids, np.array(sizes), out, floats(tokens, 2, heads)
+    settings = 0.5, data.draw(st.sampled_from([0.0, 0.5, 1.0])), 7
+    C.attention_forward(*shared, *settings, 2)
+    assert np.isfinite(out).all()
+    call_both_ways(data, C.attention_forward, *shared, *settings)
+    call_both_ways(
+        data, C.attention_backward, *shared, d_out, d_qkv, floats(5, heads), False, *settings
+    )
+
+
+@fuzz
+@hypothesis.given(st.data(), small, st.integers(1, 70))
+def test_rowwise(data, rows, width):
+    x, y, out, unit = (floats(rows, width) for _ in range(4))
+    weight, std = floats(width), floats(rows)
+    C.add_norm_forward(x, y, weight, weight, out, unit, std, 1e-5, 0.1, 3, 2)
+    assert np.isfinite(out).all()
+    call_both_ways(data, C.add_norm_forward, x, y, weight, weight, out, unit, std, 1e-5, 0.1, 3)
+    call_both_ways(
+        data, C.add_norm_backward, x, weight, unit, std, out, y, floats(2, width), 0.1, 3
+    )
+    call_both_ways(data, C.gelu, x, y, out, 0.1, 3)
+
+
+@fuzz
+@hypothesis.given(st.data(), small, st.integers(1, 10), st.integers(1, 10))
+def test_linear(data, rows, inputs, outputs):
+    x, weight = floats(rows, 16 * inputs), floats(16 * outputs, 16 * inputs)
+    bias, out = floats(16 * outputs), floats(rows, 16 * outputs)
+    C.linear_forward(x, [weight], [bias], [out], 2)
+    np.testing.assert_allclose(out, x @ weight.T + bias, atol=1e-3)
+    call_both_ways(data, C.linear_forward, x, [weight], [bias], [out])
+    call_both_ways(data, C.linear_backward, x, [weight], [out], x.copy(), [weight.copy()], [bias])

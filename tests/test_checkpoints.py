@@ -1,0 +1,182 @@
+import argparse
+import json
+import os
+import sys
+import types
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import graphormer_fast as gf
+from graphormer_fast.checkpoints import save
+from graphormer_fast.compat import hf
+from helpers import (
+    ROOT,
+    assert_close,
+    golden_graphs,
+    golden_model,
+    random_graphs,
+    tiny_model,
+    transformers_peer,
+)
+
+GRAPHS = random_graphs(12, 1, 30)
+load = gf.Graphormer.from_pretrained
+
+
+def predict(model, graphs=GRAPHS):
+    return model.eval()(gf.collate(graphs, model.config))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dialect": "hf", "spatial_pos_max": 4},
+        {"dialect": "fairseq-legacy", "pre_layernorm": True, "edge_type": "single", "bias": False},
+        {"target_mean": [1, 2, 3], "target_std": [4, 5, 6], "directed_degrees": True},
+    ],
+)
+def test_round_trip(tmp_path, options):
+    model = tiny_model(**options)
+    model.save_pretrained(tmp_path / "new" / "model")
+    loaded = load(tmp_path / "new" / "model")
+    assert loaded.config == model.config and not loaded.training
+    assert torch.equal(predict(loaded), predict(model))
+
+
+def test_a_saved_model_of_format_1_still_opens():
+    folder = ROOT / "tests" / "saved" / "format_1"
+    expected = torch.tensor(json.loads((folder / "logits.json").read_text()))
+    graphs = [{key: graph[key] for key in ("num_nodes", "edge_index")} for graph in golden_graphs()]
+    assert_close(predict(load(folder), graphs), expected)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"safe_serialization": False}, {"max_shard_size": "300KB"}]
+)
+def test_folders_that_transformers_writes(tmp_path, options):
+    model = tiny_model()
+    theirs = transformers_peer().model(model.config, model.state_dict())
+    del theirs.config.dialect
+    theirs.save_pretrained(tmp_path, **options)
+    loaded = load(tmp_path)
+    assert (loaded.config.dialect, loaded.config.spatial_pos_max) == ("hf", 20)
+    assert_close(predict(loaded), theirs(**hf.GraphormerDataCollator(20, True)(GRAPHS)).logits)
+    overridden = load(tmp_path, dialect="fairseq").config
+    assert (overridden.dialect, overridden.spatial_pos_max) == ("fairseq", 1024)
+
+
+@pytest.mark.parametrize("dialect", ["hf", "fairseq"])
+def test_transformers_predicts_the_same_from_what_we_save(tmp_path, dialect):
+    model = tiny_model(dialect=dialect, spatial_pos_max=4)
+    model.save_pretrained(tmp_path, dialect="hf")
+    cls = transformers_peer().module("modeling").GraphormerForGraphClassification
+    theirs, report = cls.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+    batch = hf.GraphormerDataCollator(theirs.config.spatial_pos_max, True)(GRAPHS)
+    assert_close(theirs(**batch).logits, predict(model))
+    assert_close(predict(load(tmp_path)), predict(model))
+
+
+def test_a_hub_id(tmp_path, monkeypatch):
+    model, asked = tiny_model(), []
+    model.save_pretrained(tmp_path)
+    hub = types.SimpleNamespace(snapshot_download=lambda name, **_: asked.append(name) or tmp_path)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
+    assert torch.equal(predict(load("someone/graphormer")), predict(model))
+    assert asked == ["someone/graphormer"]
+
+
+class RunsCode:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def write_fairseq(folder, name, **arguments):
+    config, golden = golden_model(name)
+    namespace = argparse.Namespace(spatial_pos_max=config.spatial_pos_max, **arguments)
+    content = {"model": golden["fairseq_weight"], "cfg": {"model": namespace}}
+    torch.save(content | {"extra_state": RunsCode(folder / "ran")}, folder / "best.pt")
+    return folder / "best.pt", golden
+
+
+@pytest.mark.parametrize("name", ["post_ln", "pre_ln", "single_hop", "masked"])
+def test_fairseq_files_load_without_running_their_code(tmp_path, name):
+    path, golden = write_fairseq(tmp_path, name, pre_layernorm=name == "pre_ln")
+    assert_close(predict(load(path), golden_graphs()), golden["logits"])
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_old_fairseq_file_asks_for_its_dialect(tmp_path):
+    path, _ = write_fairseq(tmp_path, "post_ln")
+    with pytest.warns(UserWarning, match="fairseq-legacy"):
+        load(path)
+    assert load(path, dialect="fairseq-legacy").config.dialect == "fairseq-legacy"
+
+
+def test_a_new_head(tmp_path):
+    model = tiny_model(target_mean=[1, 2, 3], target_std=[1, 1, 1])
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="new_head=True"):
+        load(tmp_path, num_classes=5, target_mean=None, target_std=None)
+    tuned, batch = load(tmp_path, new_head=True, num_classes=5), gf.collate(GRAPHS, model.config)
+    assert tuned(batch).shape == (3, 5)
+    assert torch.equal(tuned.encode(batch), model.encode(batch))
+
+
+@pytest.mark.parametrize("key", ["encoder.graph_encoder.layers.1.fc1.bias", "stray"])
+def test_a_missing_or_unexpected_weight_is_named(tmp_path, key):
+    tiny_model().save_pretrained(tmp_path)
+    weights = {k: v.clone() for k, v in load_file(tmp_path / "model.safetensors").items()}
+    if weights.pop(key, None) is None:
+        weights[key] = torch.zeros(1)
+    save_file(weights, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=f"(missing|unexpected) weight {key}"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "best.pt"])
+def test_a_truncated_file_is_named(tmp_path, name):
+    tiny_model().save_pretrained(tmp_path)
+    write_fairseq(tmp_path, "post_ln")
+    os.truncate(tmp_path / name, (tmp_path / name).stat().st_size // 2)
+    with pytest.raises(ValueError, match=f"{name} is truncated"):
+        load(tmp_path / name if name == "best.pt" else tmp_path)
+
+
+def test_foreign_files(tmp_path):
+    torch.save(torch.nn.Linear(2, 2).state_dict(), tmp_path / "other.pt")
+    with pytest.raises(ValueError, match=r"other\.pt is not a Graphormer checkpoint"):
+        load(tmp_path / "other.pt")
+    with pytest.raises(FileNotFoundError, match="neither"):
+        load(tmp_path)
+    with pytest.raises(FileNotFoundError, match="absent"):
+        load(tmp_path / "absent")
+
+
+def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch):
+    model = tiny_model()
+    model.save_pretrained(tmp_path)
+
+    def fill_the_disk(weights, path, metadata):
+        path.write_bytes(b"half")
+        raise OSError("no space left")
+
+    monkeypatch.setattr(save, "save_file", fill_the_disk)
+    with pytest.raises(OSError, match="no space"):
+        tiny_model(num_classes=7).save_pretrained(tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "model.safetensors"]
+    assert torch.equal(predict(load(tmp_path)), predict(model))
+
+
+def test_a_save_killed_between_its_two_files_opens_as_the_new_model(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    old_config, new = (tmp_path / "config.json").read_text(), tiny_model(dialect="hf")
+    new.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(old_config)
+    with pytest.warns(UserWarning, match="not the weights' own"):
+        assert load(tmp_path).config == new.config
