@@ -64,6 +64,7 @@ class BuildWithNinja(build_ext):
 
 
 setup(
+    license="MIT",
     ext_modules=[Extension("graphormer_fast._C", sorted(map(str, Path("csrc").rglob("*.cpp"))))],
     cmdclass={"build_ext": BuildWithNinja},
 )

@@ -19,9 +19,9 @@ train = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "exampl
 ZINC = "zinc12k.csv.gz --targets penalized_logp --split-column split --lr 7e-4"
 RECIPES = {
     "zinc": f"{ZINC} --epochs 80",
-    "ablation": f"{ZINC} --epochs 6",
+    "ablation": f"{ZINC} --epochs 20",
     "race": ZINC,
-    "hiv": "hiv.csv.gz --targets HIV_active --split-column split --epochs 14 --batch-size 128 "
+    "hiv": "hiv.csv.gz --targets HIV_active --split-column split --epochs 10 --batch-size 128 "
     '--lr 4e-4 --flag-steps 2 --flag-step-size 0.001 --config {"dropout":0.1,"pre_layernorm":true}',
     "pcqm": "pcqm4mv2_2k.csv.gz --targets homolumogap --preset small --epochs 4 --lr 2e-4",
 }

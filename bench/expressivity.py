@@ -1,4 +1,4 @@
-"""Which hard graphs an untrained Graphormer tells apart: python bench/expressivity.py FILE.g6 ..."""
+"""Which hard graphs an untrained Graphormer tells apart, for files in graph6 format."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Time and memory on large graphs: python bench/scale.py [--graph FILE.npz INDEX] [--all FILE.npz ...].
+"""Time and memory on large graphs. Without flags: how both grow with graph and batch size.
 
 An `.npz` holds `node_label`, `edge_index`, and each graph's start in `node_ptr` and `edge_ptr`.
 """

@@ -72,6 +72,9 @@ def embedding_rows(
 ) -> _Array:
     """value + 512 * column + offset, after checking each value's range."""
 
+def read_molecule(binary: bytes, /) -> tuple[_Array, _Array, _Array] | None:
+    """node_feat, edge_index and edge_feat from RDKit's `ToBinary`, or None if it is unusual."""
+
 def intern_rows(rows: _Array, /) -> tuple[_Array, _Array]:
     """An int32 id per row, equal for equal rows, and each id's first row."""
 

@@ -1,9 +1,15 @@
 """Molecules as graphs, with the 9 atom and 3 bond features of the Open Graph Benchmark."""
 
 import functools
+import warnings
 from typing import Any
 
 import numpy as np
+
+from ._native import C
+
+# Between them, these have every optional field of RDKit's binary format that we read.
+_PROBES = ("F/C=C/[C@H]([O-])c1cc[nH]c1.[13CH2]", "N#CC1C[S@@](=O)C1.F[P-](F)(F)(F)(F)F.[Fe+6]")
 
 
 @functools.cache
@@ -42,8 +48,8 @@ def _vocabularies() -> tuple[list[dict[Any, int]], list[dict[Any, int]]]:
     return atom_columns, bond_columns
 
 
-def from_mol(mol: Any) -> dict[str, Any]:
-    """The graph of a sanitised RDKit molecule."""
+def _from_getters(mol: Any) -> dict[str, Any]:
+    """Through RDKit's public interface, which takes any molecule."""
     nodes, edges = mol.GetNumAtoms(), mol.GetNumBonds()
     if nodes == 0:
         raise ValueError("the molecule has no atoms")
@@ -86,6 +92,37 @@ def from_mol(mol: Any) -> dict[str, Any]:
         "node_feat": node_feat,
         "edge_feat": columns[2:].T.copy(),
     }
+
+
+def _from_binary(mol: Any) -> dict[str, Any] | None:
+    """Several times faster. None for a molecule with queries, atom maps or labels."""
+    if (arrays := C.read_molecule(mol.ToBinary())) is None:
+        return None
+    node_feat, edge_index, edge_feat = arrays
+    return {
+        "num_nodes": len(node_feat),
+        "edge_index": edge_index,
+        "node_feat": node_feat,
+        "edge_feat": edge_feat,
+    }
+
+
+@functools.cache
+def _binary_format_is_known() -> bool:
+    """The format is RDKit's to change, so the installed version has to prove it."""
+    for mol in map(rdkit_chem().MolFromSmiles, _PROBES):
+        fast, general = _from_binary(mol), _from_getters(mol)
+        if fast is None or not all(np.array_equal(fast[key], general[key]) for key in general):
+            warnings.warn(
+                "this RDKit's binary format is unknown, so molecules load slower", stacklevel=4
+            )
+            return False
+    return True
+
+
+def from_mol(mol: Any) -> dict[str, Any]:
+    """The graph of a sanitised RDKit molecule."""
+    return (_binary_format_is_known() and _from_binary(mol)) or _from_getters(mol)
 
 
 def parse(reader: Any, text: str, kind: str) -> Any:

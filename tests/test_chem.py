@@ -1,8 +1,11 @@
+import numpy as np
 import pytest
 
 import graphormer_fast as gf
+from graphormer_fast import chem
+from graphormer_fast.molecule_files import example_molecules
 
-pytest.importorskip("rdkit")
+Chem = pytest.importorskip("rdkit.Chem")
 
 
 def test_ogbs_features():
@@ -39,3 +42,36 @@ def test_errors_give_the_reason(smiles, reason, capfd):
     with pytest.raises(ValueError, match=reason):
         gf.from_smiles(smiles)
     assert not capfd.readouterr().err
+
+
+def test_the_binary_reader_equals_rdkits_getters():
+    odd = [
+        "[H][H]",
+        "[2H]C[CH]",
+        "[U+9]",
+        "[SH6]",
+        "N->[Pt]",
+        "C$C",
+        "C[Pt@SP1](F)(Cl)N",
+        "C1CC1" * 99,
+    ]
+    smiles = odd + [row.molecule for row in example_molecules()]
+    molecules = list(filter(None, map(Chem.MolFromSmiles, smiles)))
+    assert len(molecules) > 4900
+    for mol in molecules:
+        fast, general = chem._from_binary(mol), chem._from_getters(mol)
+        assert all(np.array_equal(fast[key], general[key]) for key in general), Chem.MolToSmiles(
+            mol
+        )
+
+
+def test_an_atom_map_changes_nothing():
+    np.testing.assert_equal(gf.from_smiles("[CH3:7]O"), gf.from_smiles("CO"))
+
+
+def test_an_unknown_binary_format_warns_and_stays_right(monkeypatch):
+    expected = gf.from_smiles("CCO")
+    monkeypatch.setattr(chem, "_from_binary", lambda mol: expected)
+    monkeypatch.setattr(chem, "_binary_format_is_known", chem._binary_format_is_known.__wrapped__)
+    with pytest.warns(UserWarning, match="binary format"):
+        assert gf.from_smiles("C")["num_nodes"] == 1

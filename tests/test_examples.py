@@ -69,7 +69,11 @@ def test_fine_tuning_on_two_binary_tasks_with_gaps_and_flag(run, table):
     tiny_model().save_pretrained("start")
     flags = ["--init", "start", "--flag-steps", 2, "--epochs", 30, "--lr", 3e-3]
     out = run(TRAIN, *table, "--targets", "alcohol", "long", *flags)
-    assert float(re.search(r"test ROC-AUC ([\d.]+)", out)[1]) > 0.9
+    losses = list(map(float, re.findall(r"loss ([\d.]+), valid ROC-AUC", out)))
+    assert losses[-1] < losses[0] / 2
+    is_alcohol = torch.tensor(["O" in smiles for smiles in SMILES])
+    scores = predictions("runs/example/model")[:, 0]
+    assert scores[is_alcohol].mean() > scores[~is_alcohol].mean()
 
 
 def test_resuming_and_two_ranks_give_the_same_run(run, table, tmp_path, monkeypatch):

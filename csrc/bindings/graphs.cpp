@@ -7,6 +7,7 @@
 
 #include "../dense.h"
 #include "../intern.h"
+#include "../molecules.h"
 #include "../relations.h"
 #include "../shortest_paths.h"
 #include "common.h"
@@ -178,6 +179,15 @@ void stack(const std::vector<py::array>& arrays, const py::array& out, Index shi
   without_gil(threads, [&](Team& team) { stack_blocks(blocks, shift, shape, data, team); });
 }
 
+py::object molecule(const py::bytes& bytes) {
+  const std::optional<MoleculeGraph> graph = read_molecule(std::string_view(bytes));
+  if (!graph) return py::none();
+  const Index atoms = graph->node_feat.size() / kAtomFeatures, edges = graph->edge_index.size() / 2;
+  return py::make_tuple(Array({atoms, kAtomFeatures}, graph->node_feat.data()),
+                        Array({Index{2}, edges}, graph->edge_index.data()),
+                        Array({edges, kBondFeatures}, graph->edge_feat.data()));
+}
+
 }  // namespace
 
 void bind_graphs(py::module_& module) {
@@ -192,6 +202,7 @@ void bind_graphs(py::module_& module) {
       .def("path_matrices", matrices)
       .def("padded_pairs", padded_pairs);
   module.def("embedding_rows", embed);
+  module.def("read_molecule", molecule);
   module.def("intern_rows", intern);
   module.def("path_edges", fill_path_edges);
   module.def("stack_blocks", stack);

@@ -151,7 +151,8 @@ class _Work:
             [_padded(attend, packed, batch, graphs) for graphs in parts]
             for packed, batch, parts in zip(self.packed, self.batches, groups, strict=True)
         ]
-        sizes, found = self.batches[0].sizes.tolist(), {}
+        sizes = self.batches[0].sizes.tolist()
+        found: dict[int, Tensor] = {}
         for graphs, one in zip(groups[0], inputs[0], strict=True):
             results = torch.stack(one.run(self.training, 0.0), 1).detach().transpose(2, 3)
             found |= {g: x[:, : sizes[g]] for g, x in zip(graphs, results, strict=True)}

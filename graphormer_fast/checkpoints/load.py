@@ -93,7 +93,7 @@ def load_model(
         raise ValueError(f"{source} is not a Graphormer checkpoint: missing weight {ATOM_TABLE}")
     if checkpoint.dialect_doubt and "dialect" not in overrides:
         warnings.warn(checkpoint.dialect_doubt, stacklevel=3)
-    fields = _structure(weights) | checkpoint.settings | _sizes(weights)
+    fields: dict[str, Any] = _structure(weights) | checkpoint.settings | _sizes(weights)
     if new_head:
         fields |= dict.fromkeys(("problem_type", "target_mean", "target_std"))
     fields |= overrides

@@ -33,7 +33,7 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     out = q.new_empty(q.shape, dtype=torch.float32)
     stats = out.new_empty((q.shape[0], 2, q.shape[1]))
-    arguments = (*_inputs(q, k, v, table, ids, sizes), out.numpy(), stats.numpy())
+    arguments: Any = (*_inputs(q, k, v, table, ids, sizes), out.numpy(), stats.numpy())
     settings = (scale, dropout_p, 0 if seed is None else int(seed), torch.get_num_threads())
     C.attention_forward(*arguments, *settings)
     return out.to(q.dtype), stats
@@ -58,7 +58,7 @@ def backward(
 ) -> list[Tensor]:
     d_qkv = [stats.new_empty(q.shape) for _ in range(3 * needs_qkv)]
     d_table = [stats.new_empty(table.shape)] if needs_table else []
-    arguments = (
+    arguments: Any = (
         *_inputs(q, k, v, table, ids, sizes),
         _rows(out),
         stats.detach().numpy(),

@@ -19,7 +19,7 @@ def is_plain(module: Any, kind: type) -> bool:
     )
 
 
-def has_hooks(module: nn.Module) -> bool:
+def has_hooks(module: Any) -> bool:
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks

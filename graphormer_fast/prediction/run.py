@@ -42,6 +42,7 @@ def _featurise(rows: list[Row], config: GraphormerConfig, fraction_read: float) 
             graphs[i] = row.graph()
         except ValueError as error:
             errors[i] = str(error)
+    batch: GraphBatch | None
     try:
         batch = collate(graphs.values(), config)
     except ValueError:  # some molecule does not fit the model, or there is none

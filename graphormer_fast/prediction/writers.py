@@ -26,7 +26,7 @@ def as_text(cell: str) -> str:
 def _header(columns: list[str], outputs: int) -> list[str]:
     added = ["prediction"] if outputs == 1 else [f"prediction_{i}" for i in range(outputs)]
     added.append("error")
-    header = []
+    header: list[str] = []
     for column in columns:
         name = column
         while name in added or (name != column and name in columns + header):

@@ -163,3 +163,22 @@ def test_linear(data, rows, inputs, outputs):
     np.testing.assert_allclose(out, x @ weight.T + bias, atol=1e-3)
     call_both_ways(data, C.linear_forward, x, [weight], [bias], [out])
     call_both_ways(data, C.linear_backward, x, [weight], [out], x.copy(), [weight.copy()], [bias])
+
+
+# RDKit's bytes for F/C=C/[C@H]([O-])c1ccoc1.[13CH2]
+MOLECULE = bytes.fromhex(
+    "efbeadde000000001000000004000000000000000b0000000a00000080010900200000000106006800000003"
+    "0301060068000000030301062034000000020104082022000000ff0106402800000003040640680000000303"
+    "0106406800000003030108402800000003020640680000000303010620b00100000202020d0000000b000104"
+    "0401020a0203020003020304040304000305000506680c0607680c0708680c0809680c0905680c4201000000"
+    "050506070809"
+)
+
+
+@fuzz
+@hypothesis.given(st.integers(0, len(MOLECULE)), st.binary(max_size=4), st.integers(0, 4))
+def test_molecules(at, inserted, removed):
+    assert len(C.read_molecule(MOLECULE)[0]) == 11
+    assert at == len(MOLECULE) or C.read_molecule(MOLECULE[:at]) is None
+    if arrays := C.read_molecule(MOLECULE[:at] + inserted + MOLECULE[at + removed :]):
+        assert (arrays[1] < len(arrays[0])).all()
