@@ -129,7 +129,7 @@ def parse(reader: Any, text: str, kind: str) -> Any:
     """Runs one of RDKit's `MolFrom...` readers, and raises its complaint instead of logging it."""
     chem = rdkit_chem()
     with chem.rdBase.BlockLogs():
-        mol = reader(text) if text.isascii() or kind != "SMILES" else None
+        mol = reader(text) if kind != "SMILES" or (text.isascii() and "\0" not in text) else None
         if mol is not None:
             return mol
         unchecked = reader(text, sanitize=False)

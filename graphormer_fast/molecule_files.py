@@ -166,7 +166,7 @@ class MoleculeFile:
         for mark, encoding in _BOMS:
             if start.startswith(mark):
                 return encoding
-        if b"\0" in start:
+        if start.count(0) > len(start) // 4:
             return "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
         return "utf-8"
 

@@ -163,6 +163,26 @@ def transformers_peer():
     return transformers_peer
 
 
+def as_fairseq_encoder(transformers_model):
+    """The model's encoder behind microsoft/Graphormer's signature; the two differ in no more."""
+    encoder = transformers_model.encoder.graph_encoder
+    names = "x edge_input attn_bias in_degree out_degree spatial_pos attn_edge_type".split()
+
+    class FairseqEncoder(type(encoder)):
+        def forward(
+            self,
+            batched_data,
+            perturb=None,
+            last_state_only=False,
+            token_embeddings=None,
+            attn_mask=None,
+        ):
+            return super().forward(*(batched_data[name] for name in names))
+
+    encoder.__class__ = FairseqEncoder
+    return encoder
+
+
 def run_python(*arguments, timeout=300, **options):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     command = [sys.executable, *map(str, arguments)]

@@ -36,7 +36,13 @@ def test_a_molecule_without_bonds():
 
 @pytest.mark.parametrize(
     "smiles, reason",
-    [("C1CC", "syntax"), ("C(C)(C)(C)(C)C", "valence"), ("", "no atoms"), ("CC\u00e9", "invalid")],
+    [
+        ("C1CC", "syntax"),
+        ("C(C)(C)(C)(C)C", "valence"),
+        ("", "no atoms"),
+        ("CC\0O", "invalid"),
+        ("CC\u00e9", "invalid"),
+    ],
 )
 def test_errors_give_the_reason(smiles, reason, capfd):
     with pytest.raises(ValueError, match=reason):

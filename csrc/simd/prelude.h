@@ -31,8 +31,4 @@
 
 #define GF_INLINE inline __attribute__((always_inline))
 #define GF_LAMBDA __attribute__((always_inline))
-#ifdef GF_NO_UNROLL  // instrumented and unrolled, the kernels take minutes to compile
-#define GF_UNROLL
-#else
 #define GF_UNROLL GF_PRAGMA(GCC unroll 32)
-#endif

@@ -9,6 +9,7 @@ import graphormer_fast as gf
 from graphormer_fast.compat import encoders, hf, packing
 from helpers import (
     GOLDEN_MODELS,
+    as_fairseq_encoder,
     assert_close,
     assert_gradients_close,
     golden_model,
@@ -19,15 +20,6 @@ from helpers import (
 
 GRAPHS = [graph | {"y": [i % 3]} for i, graph in enumerate(random_graphs(12, 1, 30, 7))]
 COLLATOR = hf.GraphormerDataCollator(6, True, multi_hop_max_dist=7)
-FAIRSEQ_NAMES = (
-    "x",
-    "edge_input",
-    "attn_bias",
-    "in_degree",
-    "out_degree",
-    "spatial_pos",
-    "attn_edge_type",
-)
 
 
 def host(**options):
@@ -105,20 +97,7 @@ def test_the_encoders_own_options():
 @pytest.mark.parametrize("name", GOLDEN_MODELS)
 def test_fairseqs_signature_against_golden(name):
     config, golden = golden_model(name)
-    encoder = transformers_peer().model(config, golden["weight"]).encoder.graph_encoder
-
-    class FairseqEncoder(type(encoder)):
-        def forward(
-            self,
-            batched_data,
-            perturb=None,
-            last_state_only=False,
-            token_embeddings=None,
-            attn_mask=None,
-        ):
-            return super().forward(*(batched_data[key] for key in FAIRSEQ_NAMES))
-
-    encoder.__class__ = FairseqEncoder
+    encoder = as_fairseq_encoder(transformers_peer().model(config, golden["weight"]))
     states, _ = gf.accelerate(encoder)(golden["batch"])
     assert type(encoder).forward is encoders.fairseq_forward
     real = nn.functional.pad(golden["batch"]["x"][:, :, 0] != 0, (1, 0), value=True)

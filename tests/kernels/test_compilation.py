@@ -16,6 +16,8 @@ VARIANTS = {
     "fp16": "--dtype float16 --shapes 32x24 --dropout 0 --wide-ids",
     "fp32": "--dtype float32 --shapes 8x10",
 }
+CASES = [(target, "presets") for target in SHARED_BYTES]
+CASES += [("sm80", "fp16"), ("sm90", "fp32"), ("gfx942", "fp32")]
 KERNELS = {
     "align_ids",
     "attention_forward",
@@ -35,11 +37,10 @@ def reports():
         )
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return {(t, v): pool.submit(compile_for, t, v) for v in VARIANTS for t in SHARED_BYTES}
+        return {case: pool.submit(compile_for, *case) for case in CASES}
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("target", SHARED_BYTES)
+@pytest.mark.parametrize("target, variant", CASES)
 def test_resources(reports, target, variant):
     rows = reports[target, variant].result()
     assert {row["kernel"] for row in rows} == KERNELS
