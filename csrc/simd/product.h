@@ -5,8 +5,8 @@
 
 namespace gf::GF_NAMESPACE {
 
-// 12 sums, 3 operands and 1 more fill the 16 registers of SSE2 and AVX2.
-constexpr int kTileRows = 4, kTileColumns = 3;
+// A tile's sums, a row of operands and one more fill the registers: 16, or 32 with AVX-512.
+constexpr int kTileRows = 4, kTileColumns = kLanes == 16 ? 6 : 3;
 
 // A matrix as a product reads it: element (i, k) is data[i * outer + k * inner].
 struct Operand {
@@ -94,8 +94,12 @@ __attribute__((noinline)) void multiply_columns(Index rows, Index j, Index depth
 template <class Finish>
 GF_INLINE void multiply(Index rows, Index columns, Index depth, const Operand& a, const Operand& b,
                         const Finish& finish, Vec* out, Index pitch) {
-  static_assert(kTileColumns == 3);
   Index j = 0;
+  if constexpr (kTileColumns == 6) {
+    for (; columns - j >= 6 && columns - j != 7; j += 6) {
+      multiply_columns<6>(rows, j, depth, a, b, finish, out, pitch);
+    }
+  }
   // Four columns go as two and two: a single column has too few sums to hide the FMA's latency.
   for (; columns - j >= 3 && columns - j != 4; j += 3) {
     multiply_columns<3>(rows, j, depth, a, b, finish, out, pitch);
