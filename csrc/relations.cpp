@@ -75,13 +75,45 @@ class RelationTrie {
   Interner interner_;
 };
 
-void relate_paths(const PathTree& tree, int hops, bool legacy, RelationTrie& trie,
+// Remembers where one more edge leads, for the first relations and edge types. That covers
+// molecules, and spares their pairs a hash and its unpredictable branches.
+class Steps {
+ public:
+  // Slot 0 is for an edge past the last hop, and slot t + 1 for type t. kVNode means unknown.
+  std::int32_t& at(std::int32_t relation, std::int32_t slot) {
+    if (relation >= kRelations || slot >= kSlots) return spare_ = RelationTrie::kVNode;
+    const std::size_t index = relation * kSlots + slot;
+    if (index >= known_.size()) known_.resize(2 * (relation + 64) * kSlots, RelationTrie::kVNode);
+    return known_[index];
+  }
+
+ private:
+  static constexpr std::int32_t kRelations = 1 << 12, kSlots = 16;
+  std::vector<std::int32_t> known_;
+  std::int32_t spare_;
+};
+
+void relate_paths(const PathTree& tree, int hops, RelationTrie& trie, Steps& steps,
                   std::int32_t* row) {
+  row[tree.order[0]] = RelationTrie::kSelf;
+  for (int i = 1, reached = tree.reached; i < reached; ++i) {
+    const int v = tree.order[i];
+    const std::int32_t before = row[tree.parent[v]], type = tree.type[v];
+    const bool typed = tree.distance[v] <= hops;
+    std::int32_t& next = steps.at(before, (type + 1) * typed);
+    if (next == RelationTrie::kVNode) {
+      next = typed ? trie.extend(before, kFirstEdgeType + type, 1) : trie.farther(before);
+    }
+    row[v] = next;
+  }
+}
+
+void relate_legacy_paths(const PathTree& tree, int hops, RelationTrie& trie, std::int32_t* row) {
   const int source = tree.order[0];
   row[source] = RelationTrie::kSelf;
   for (int i = 1; i < tree.reached; ++i) {
     const int v = tree.order[i], u = tree.parent[v];
-    if (legacy && u == 0 && u != source && trie[row[tree.parent[u]]].hops < hops) {
+    if (u == 0 && u != source && trie[row[tree.parent[u]]].hops < hops) {
       row[v] = trie.extend(row[tree.parent[u]], kFeaturelessHop, 2);
     } else if (trie[row[u]].hops < hops) {
       row[v] = trie.extend(row[u], kFirstEdgeType + tree.type[v], 1);
@@ -124,6 +156,7 @@ std::optional<Relations> find_relations(const Graphs& graphs, PathRule rule, int
   team.run(ranges.size(), [&](Index r) {
     if (!fits) return;
     RelationTrie trie;
+    Steps steps;
     std::vector<std::int32_t> row;
     for_each_tree(graphs, ranges[r], [&](Index g, const PathTree& tree) {
       const Graph graph = graphs[g];
@@ -134,8 +167,10 @@ std::optional<Relations> find_relations(const Graphs& graphs, PathRule rule, int
       }
       if (rule == PathRule::kDirect) {
         relate_directly(graph, tree, trie, row.data());
+      } else if (rule == PathRule::kLegacy) {
+        relate_legacy_paths(tree, hops, trie, row.data());
       } else {
-        relate_paths(tree, hops, rule == PathRule::kLegacy, trie, row.data());
+        relate_paths(tree, hops, trie, steps, row.data());
       }
       if (source == 0) std::fill_n(ids + offsets[g], n + 1, RelationTrie::kVNode);
       Id* out = row_of(g, source);
