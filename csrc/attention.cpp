@@ -31,22 +31,15 @@ Index largest_id(const void* ids, Index count) {
 
 // One task per graph, for the first heads, after checking that none reads out of bounds.
 std::vector<AttentionTask> whole_graphs(const Attention& problem, Team& team) {
-  require(problem.heads >= 1 && problem.dim >= 1 && problem.dim <= kMaxHeadDim,
-          "attention needs at least one head and a head dim of 1 to ", kMaxHeadDim);
+  check_sizes(problem);
   std::vector<AttentionTask> tasks;
   Index token = 0, pair = 0;
   for (Index g = 0; g < problem.graphs; ++g) {
     const Index size = problem.sizes[g];
-    require(size >= 0 && size <= problem.tokens - token, "graph ", g, " has ", size,
-            " tokens, which q does not hold");
     if (size > 0) tasks.push_back({token, size, pair, 0, size, 0, nullptr});
     token += size;
     pair += size * size;
   }
-  require(token == problem.tokens, "the graphs have ", token, " tokens, but q has ",
-          problem.tokens);
-  require(pair == problem.pairs, "the graphs have ", pair, " pairs, but relation_ids has ",
-          problem.pairs);
 
   constexpr Index kChunk = 1 << 18;
   team.run(ceil_div(pair, kChunk), [&](Index chunk) {
@@ -77,19 +70,6 @@ std::vector<AttentionTask> split_rows(const std::vector<AttentionTask>& graphs, 
   std::stable_sort(tasks.begin(), tasks.end(),
                    [](const auto& a, const auto& b) { return cost(a) > cost(b); });
   return tasks;
-}
-
-// The kernels load whole vectors of heads, so a table with fewer columns is copied wider.
-std::vector<float> widen_table(Attention& problem, Index lanes) {
-  if (problem.heads % lanes == 0) return {};
-  const Index pitch = ceil_div(problem.heads, lanes) * lanes;
-  std::vector<float> wide(problem.relations * pitch);
-  for (Index r = 0; r < problem.relations; ++r) {
-    std::copy_n(problem.table + r * problem.table_pitch, problem.heads, &wide[r * pitch]);
-  }
-  problem.table = wide.data();
-  problem.table_pitch = pitch;
-  return wide;
 }
 
 // The table's gradient while it is summed: a [relations, lanes] block per shard and head group.
@@ -158,10 +138,40 @@ class TableSums {
 
 }  // namespace
 
+void check_sizes(const Attention& problem) {
+  require(problem.heads >= 1 && problem.dim >= 1 && problem.dim <= kMaxHeadDim,
+          "attention needs at least one head and a head dim of 1 to ", kMaxHeadDim);
+  Index tokens = 0, pairs = 0;
+  for (Index g = 0; g < problem.graphs; ++g) {
+    const Index size = problem.sizes[g];
+    require(size >= 0 && size <= problem.tokens - tokens, "graph ", g, " has ", size,
+            " tokens, which q does not hold");
+    tokens += size;
+    pairs += size * size;
+  }
+  require(tokens == problem.tokens, "the graphs have ", tokens, " tokens, but q has ",
+          problem.tokens);
+  require(pairs == problem.pairs, "the graphs have ", pairs, " pairs, but relation_ids has ",
+          problem.pairs);
+}
+
+std::vector<float> widen_table(Attention& problem) {
+  const Index lanes = attention_isa(problem.heads).lanes;
+  const Index pitch = ceil_div(problem.heads, lanes) * lanes;
+  if (problem.table_pitch >= pitch) return {};
+  std::vector<float> wide(problem.relations * pitch);
+  for (Index r = 0; r < problem.relations; ++r) {
+    std::copy_n(problem.table + r * problem.table_pitch, problem.heads, &wide[r * pitch]);
+  }
+  problem.table = wide.data();
+  problem.table_pitch = pitch;
+  return wide;
+}
+
 void attention_forward(Attention problem, Team& team) {
   const std::vector<AttentionTask> graphs = whole_graphs(problem, team);
   const Isa& isa = attention_isa(problem.heads);
-  const std::vector<float> table = widen_table(problem, isa.lanes);
+  const std::vector<float> table = widen_table(problem);
   const Index groups = ceil_div(problem.heads, isa.lanes);
   const Index shares = team.size() == 1 ? 1 : ceil_div(4 * team.size(), groups);
   const std::vector<AttentionTask> tasks = split_rows(graphs, shares);
@@ -197,7 +207,7 @@ void attention_forward(Attention problem, Team& team) {
 void attention_backward(Attention problem, const AttentionGradients& gradients, Team& team) {
   const std::vector<AttentionTask> graphs = whole_graphs(problem, team);
   const Isa& isa = attention_isa(problem.heads);
-  const std::vector<float> table = widen_table(problem, isa.lanes);
+  const std::vector<float> table = widen_table(problem);
   const Index groups = ceil_div(problem.heads, isa.lanes);
 
   // Tasks are dealt to shards ahead of time, which fixes the order of every sum. A thread takes

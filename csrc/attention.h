@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "dropout.h"
 #include "parallel.h"
@@ -58,6 +59,13 @@ struct AttentionTask {
   Index first_head;
   const AttentionTask* next;  // what the same thread will do next, if that is known
 };
+
+// Refuses shapes that the kernels lack, and sizes that disagree with the tokens and pairs.
+void check_sizes(const Attention& problem);
+
+// The kernels load whole vectors of heads, so a table with fewer columns is copied wider. The
+// problem then points into the result. Both passes do this themselves if it is still needed.
+std::vector<float> widen_table(Attention& problem);
 
 void attention_forward(Attention problem, Team& team);
 

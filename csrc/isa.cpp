@@ -30,17 +30,9 @@ const std::vector<const Isa*>& supported() {
 
 std::atomic<const Isa*> forced{nullptr};
 
-struct alignas(64) Line {
-  char bytes[64];
-};
-
-struct ThreadMemory {
-  std::unique_ptr<Line[]> lines;
-  std::size_t count = 0;
-};
-
-thread_local ThreadMemory memory;
-constexpr std::size_t kKeptBytes = 16 << 20;
+// Blocks are taken and returned in stack order, so each depth of nesting keeps its own.
+thread_local std::vector<Scratch::Block> spare_blocks;
+constexpr std::size_t kKeptBytes = 16 << 20, kMostNesting = 2;
 
 }  // namespace
 
@@ -74,16 +66,22 @@ const Isa& attention_isa(Index heads) {
 }
 
 Scratch::Scratch(std::size_t bytes) {
-  const std::size_t count = bytes / sizeof(Line) + 1;
-  if (memory.count < count) {
-    memory = {};
-    memory = {std::unique_ptr<Line[]>(new Line[count]), count};
+  if (spare_blocks.empty()) {
+    spare_blocks.reserve(kMostNesting);  // so that the destructor cannot fail
+  } else {
+    block_ = std::move(spare_blocks.back());
+    spare_blocks.pop_back();
   }
-  data_ = memory.lines.get();
+  const std::size_t count = bytes / sizeof(Line) + 1;
+  if (block_.count < count) {
+    block_ = {};
+    block_ = {std::unique_ptr<Line[]>(new Line[count]), count};
+  }
 }
 
 Scratch::~Scratch() {
-  if (memory.count * sizeof(Line) > kKeptBytes) memory = {};
+  if (block_.count * sizeof(Line) > kKeptBytes) block_ = {};
+  if (spare_blocks.size() < kMostNesting) spare_blocks.push_back(std::move(block_));
 }
 
 }  // namespace gf

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -44,15 +45,23 @@ const Isa& attention_isa(Index heads);
 // A thread's working memory, aligned for any vector. Small blocks are kept between calls.
 class Scratch {
  public:
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  struct Block {
+    std::unique_ptr<Line[]> lines;
+    std::size_t count = 0;
+  };
+
   explicit Scratch(std::size_t bytes);
   ~Scratch();
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;
 
-  void* data() const { return data_; }
+  void* data() const { return block_.lines.get(); }
 
  private:
-  void* data_;
+  Block block_;
 };
 
 extern const Isa kBaseline;

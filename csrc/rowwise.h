@@ -9,8 +9,8 @@ namespace gf {
 // out = LayerNorm(residual + dropout(branch)), on contiguous [rows, width] arrays.
 struct AddNorm {
   Index rows, width;
-  const float *residual, *branch;
-  const float *weight, *bias;  // null leaves the LayerNorm out
+  const float *residual, *branch;  // a null branch counts as zero
+  const float *weight, *bias;      // null leaves the LayerNorm out
   float epsilon;
   Dropout dropout;
   float* out;

@@ -61,6 +61,11 @@ class Graphs:
     ) -> tuple[_Array, _Array, _Array]:
         """The hosts' spatial_pos, attn_edge_type and path edges, padded with zeros."""
 
+def join_graphs(
+    graphs: list[Any], node_limit: float, /
+) -> tuple[list[int], list[int], _Array, _Array, _Array] | None:
+    """Node and edge counts, edge_index, node_feat and edge_feat, or None if a graph is unusual."""
+
 def embedding_rows(
     values: _Array,
     counts: Sequence[int],
@@ -152,6 +157,19 @@ def add_norm_backward(
 ) -> None: ...
 def gelu(
     x: _Array, d_out: _Array | None, out: _Array, dropout: float, seed: int, threads: int, /
+) -> None: ...
+def encoder_layer(
+    x: _Array,
+    parameters: Sequence[_Array | None],  # weight and bias of q, k, v, out, fc1, fc2 and both norms
+    table: _Array,
+    ids: _Array,
+    sizes: _Array,
+    out: _Array,
+    scale: float,
+    epsilons: tuple[float, float],
+    pre_norm: bool,
+    threads: int,
+    /,
 ) -> None: ...
 def linear_is_faster(inputs: int, outputs: int, /) -> bool: ...
 def linear_forward(

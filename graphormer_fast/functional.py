@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .batch import GraphBatch
 from .dialects import PADDING_SHIFT
+from .ops import encoder_layer as layer_kernel
 from .ops.linear import linears
 from .ops.packed import attention
 from .ops.rowwise import activate, add_norm
@@ -100,6 +101,24 @@ def self_attention(
     return linears([module.out_proj], out if rows is None else out.index_select(0, rows), backend)[
         0
     ]
+
+
+def fused_layer(
+    layer: Any,
+    x: Tensor,
+    table: Tensor,
+    batch: GraphBatch,
+    attention_dropout: Any,
+    activation: Callable[[Tensor], Tensor],
+    backend: str,
+) -> Tensor | None:
+    """`encoder_layer` around `self_attention` in one call, or None where no kernel does that."""
+    if not layer_kernel.applies(x, backend):
+        return None
+    dropouts = (attention_dropout, layer.dropout_module, layer.activation_dropout_module)
+    if any(map(dropout_rate, dropouts)):
+        return None
+    return layer_kernel.run(layer, x, table, batch, activation)
 
 
 def encoder_layer(

@@ -24,8 +24,10 @@ _INT64 = np.dtype(np.int64)
 def to_numpy(value: Any, position: int, field: str) -> Array:
     """A list, array or tensor as an array, without a copy where possible."""
     if hasattr(value, "detach"):
-        tensor = value.detach().cpu()
-        return (tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy()
+        try:
+            return value.numpy(force=True)
+        except TypeError:  # NumPy has no bfloat16
+            return value.float().numpy(force=True)
     try:
         return np.asarray(value)
     except ValueError:
@@ -108,7 +110,7 @@ def _from_networkx(graph: Any, position: int) -> dict[str, Any]:
 
 def fields_of(graph: Any, position: int) -> Mapping[str, Any]:
     """A mapping, PyG `Data` or networkx graph as a mapping."""
-    if isinstance(graph, dict | Mapping):
+    if type(graph) is dict or isinstance(graph, Mapping):
         return graph
     if hasattr(graph, "to_data_list"):
         raise TypeError(f"graph {position} is a PyG Batch; pass the Batch itself, not in a list")
@@ -223,6 +225,9 @@ def read_graphs(graphs: Any, node_limit: int) -> GraphList:
     fields = [fields_of(graph, position) for position, graph in enumerate(graphs)]
     if not fields:
         raise ValueError("the batch is empty: there must be at least one graph")
+    labels = [first_field(graph, LABEL_FIELDS)[1] for graph in fields]
+    if joined := C.join_graphs(fields, node_limit):
+        return GraphList(*joined, labels)
     read = [read_graph(graph, position, node_limit) for position, graph in enumerate(fields)]
     node_counts, edge_indices, node_feats, edge_feats = map(list, zip(*read, strict=True))
     edge_counts = [edge_index.shape[1] for edge_index in edge_indices]
@@ -232,7 +237,7 @@ def read_graphs(graphs: Any, node_limit: int) -> GraphList:
         np.ascontiguousarray(np.concatenate(edge_indices, axis=1)),
         _join_features(node_feats, node_counts, NODE_FIELDS[0]),
         _join_features(edge_feats, edge_counts, EDGE_FIELDS[0]),
-        [first_field(graph, LABEL_FIELDS)[1] for graph in fields],
+        labels,
     )
 
 

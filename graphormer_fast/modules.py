@@ -12,6 +12,7 @@ from ._native import C
 from .batch import GraphBatch, check_batch
 from .config import GraphormerConfig
 from .dialects import DIALECTS
+from .ops.fusion import is_plain
 
 INIT_STD = 0.02
 
@@ -147,8 +148,15 @@ class GraphormerGraphEncoderLayer(nn.Module):
         backend: str = "auto",
     ) -> Tensor:
         """[tokens, width] to [tokens, width], or to the tokens listed in `rows`."""
+        attention, activation = self.self_attn, self.activation_fn
+        eager = not torch.compiler.is_compiling()
+        if rows is None and eager and is_plain(attention, MultiheadAttention):
+            dropout = attention.dropout_module
+            out = functional.fused_layer(self, x, table, batch, dropout, activation, backend)
+            if out is not None:
+                return out
 
         def attend(states: Tensor) -> Tensor:
-            return self.self_attn(states, table, batch, rows=rows, backend=backend)
+            return attention(states, table, batch, rows=rows, backend=backend)
 
-        return functional.encoder_layer(self, x, attend, self.activation_fn, backend, rows)
+        return functional.encoder_layer(self, x, attend, activation, backend, rows)

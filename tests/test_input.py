@@ -28,7 +28,20 @@ GOOD = {
     "node_feat": [[1, 2], [3, 4], [5, 6]],
     "edge_feat": [[1, 0], [2, 1]],
 }
+
+
+def as_arrays(graph):
+    """Well-formed integer fields as arrays, which the extension reads by itself."""
+    return {
+        name: np.array(value)
+        if isinstance(value, list) and len({len(row) for row in value}) == 1
+        else value
+        for name, value in graph.items()
+    }
+
+
 ENTRIES = {
+    "arrays": lambda graph: gf.collate([as_arrays(GOOD), as_arrays(graph)], CONFIG),
     "collate": lambda graph: gf.collate([GOOD, graph], CONFIG),
     "hf": lambda graph: hf.GraphormerDataCollator(on_the_fly_processing=True)([GOOD, graph]),
     "fairseq": lambda graph: fairseq.preprocess_item(SimpleNamespace(**graph, idx=1)),

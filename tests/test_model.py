@@ -39,6 +39,8 @@ def test_golden(name, backend):
     assert_close(model.encode(batch), real_tokens(golden["hidden"], batch))
     logits.backward(golden["logits_grad"])
     assert_gradients_close(dict(model.named_parameters()), golden["grad"])
+    with torch.inference_mode():
+        assert_close(model(batch), golden["logits"])
 
 
 @pytest.mark.parametrize("name", GOLDEN_MODELS)

@@ -67,5 +67,6 @@ auto without_gil(int threads, const Body& body) {
 void bind_graphs(py::module_& module);
 void bind_kernels(py::module_& module);
 void bind_linear(py::module_& module);
+void bind_reading(py::module_& module);
 
 }  // namespace gf::bindings

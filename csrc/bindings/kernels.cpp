@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "../attention.h"
+#include "../encoder_layer.h"
 #include "../rowwise.h"
 #include "common.h"
 
@@ -29,21 +30,10 @@ Rows<float> output_rows(const Array& array, const char* name, const Attention& p
   return {output<float>(array, name, {p.tokens, p.heads, p.dim}), p.heads * p.dim};
 }
 
-Attention make_attention(const Array& q, const Array& k, const Array& v, const Array& table,
-                         const Array& ids, const Array& sizes, const Array& out, const Array& stats,
-                         float scale, double dropout, std::uint64_t seed) {
-  check<float>(q, "q", {kAny, kAny, kAny});
-  Attention p{};
-  p.tokens = q.shape(0);
-  p.heads = p.table_pitch = q.shape(1);
-  p.dim = q.shape(2);
-  p.q = input_rows(q, "q", p);
-  p.k = input_rows(k, "k", p);
-  p.v = input_rows(v, "v", p);
-  p.out = output_rows(out, "out", p);
-  p.stats = output<float>(stats, "stats", {p.tokens, 2, p.heads});
+void read_relations(const Array& table, const Array& ids, const Array& sizes, Attention& p) {
   p.table = input<float>(table, "table", {kAny, p.heads});
   p.relations = table.shape(0);
+  p.table_pitch = p.heads;
   p.sizes = input<Index>(sizes, "sizes", {kAny});
   p.graphs = sizes.shape(0);
   p.wide_ids = holds<std::int32_t>(ids);
@@ -53,6 +43,22 @@ Attention make_attention(const Array& q, const Array& k, const Array& v, const A
     p.ids = input<std::uint16_t>(ids, "relation_ids", {kAny});
   }
   p.pairs = ids.shape(0);
+}
+
+Attention make_attention(const Array& q, const Array& k, const Array& v, const Array& table,
+                         const Array& ids, const Array& sizes, const Array& out, const Array& stats,
+                         float scale, double dropout, std::uint64_t seed) {
+  check<float>(q, "q", {kAny, kAny, kAny});
+  Attention p{};
+  p.tokens = q.shape(0);
+  p.heads = q.shape(1);
+  p.dim = q.shape(2);
+  p.q = input_rows(q, "q", p);
+  p.k = input_rows(k, "k", p);
+  p.v = input_rows(v, "v", p);
+  p.out = output_rows(out, "out", p);
+  p.stats = output<float>(stats, "stats", {p.tokens, 2, p.heads});
+  read_relations(table, ids, sizes, p);
   p.scale = scale;
   p.dropout = make_dropout(dropout, seed);
   return p;
@@ -140,6 +146,39 @@ void gelu_dropout(const Array& x, const Optional& d_out, const Array& out, doubl
   without_gil(threads, [&](Team& team) { gelu(p, team); });
 }
 
+void whole_layer(const Array& x, const std::array<Optional, 16>& parameters, const Array& table,
+                 const Array& ids, const Array& sizes, const Array& out, float scale,
+                 std::pair<float, float> epsilons, bool pre_norm, int threads) {
+  EncoderLayer p{};
+  p.x = input<float>(x, "x", {kAny, kAny});
+  check<float>(table, "table", {kAny, kAny});
+  const Index width = x.shape(1), heads = table.shape(1);
+  require(heads > 0 && width % heads == 0, "the table's heads must divide the width");
+  p.out = output<float>(out, "out", {x.shape(0), width});
+  p.attention.tokens = x.shape(0);
+  p.attention.heads = heads;
+  p.attention.dim = width / heads;
+  p.attention.scale = scale;
+  read_relations(table, ids, sizes, p.attention);
+
+  auto next = parameters.begin();
+  const auto read = [&](std::initializer_list<Index> shape) {
+    const Optional &weight = *next++, &bias = *next++;
+    require(weight && (bias || shape.size() == 2), "a parameter is missing");
+    const float* weights = input<float>(*weight, "weight", shape);
+    return Affine{weights, bias ? input<float>(*bias, "bias", {weight->shape(0)}) : nullptr};
+  };
+  for (Affine* map : {&p.q, &p.k, &p.v, &p.merge}) *map = read({width, width});
+  p.expand = read({kAny, width});
+  p.hidden = next[-2]->shape(0);
+  p.contract = read({width, p.hidden});
+  p.first_norm = read({width});
+  p.second_norm = read({width});
+  std::tie(p.first_epsilon, p.second_epsilon) = epsilons;
+  p.pre_norm = pre_norm;
+  without_gil(threads, [&](Team& team) { encoder_layer(p, team); });
+}
+
 }  // namespace
 
 void bind_kernels(py::module_& module) {
@@ -149,6 +188,7 @@ void bind_kernels(py::module_& module) {
   module.def("add_norm_forward", add_norm);
   module.def("add_norm_backward", add_norm_gradients);
   module.def("gelu", gelu_dropout);
+  module.def("encoder_layer", whole_layer);
 }
 
 }  // namespace gf::bindings

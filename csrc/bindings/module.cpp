@@ -11,4 +11,5 @@ PYBIND11_MODULE(_C, module) {
   gf::bindings::bind_graphs(module);
   gf::bindings::bind_kernels(module);
   gf::bindings::bind_linear(module);
+  gf::bindings::bind_reading(module);
 }

@@ -42,8 +42,8 @@ inline void add_norm_forward(const AddNorm& problem, Index begin, Index end) {
     float* const out = p.out + at;
     Vec sum{}, squares{};
     for_vectors(p.width, [&](Index c, auto count) GF_LAMBDA {
-      const Vec z =
-          load_first(p.residual + at + c, count) + mask(load_first(p.branch + at + c, count), c);
+      Vec z = load_first(p.residual + at + c, count);
+      if (p.branch) z += mask(load_first(p.branch + at + c, count), c);
       store_first(out + c, z, count);
       sum += z;
     });

@@ -33,6 +33,8 @@ def hop_limit(multi_hop_max_dist: int | None) -> int:
 
 
 def one_graph(fields: Mapping[str, Any], position: int, node_limit: int) -> GraphList:
+    if joined := C.join_graphs([fields], node_limit):
+        return GraphList(*joined, [])
     nodes, edge_index, node_feat, edge_feat = read_graph(fields, position, node_limit)
     edges = edge_index.shape[1]
     return GraphList(

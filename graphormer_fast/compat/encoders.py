@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import functional
+from ..batch import GraphBatch
 from ..ops.fusion import has_hooks
 from .packing import Packed, pack
 
@@ -52,6 +53,22 @@ def _embed(encoder: Any, packed: Packed, shape: Any, perturb: Any, embeddings: A
     return functional.normalize_embeddings(encoder, x)
 
 
+def _run_layer(layer: Any, x: Tensor, table: Tensor, batch: GraphBatch) -> Tensor:
+    dropout, activation = attention_dropout(layer.self_attn), _activation(layer.activation_fn)
+    out = functional.fused_layer(layer, x, table, batch, dropout, activation, "auto")
+    if out is not None:
+        return out
+    attend = functools.partial(
+        functional.self_attention,
+        layer.self_attn,
+        table=table,
+        batch=batch,
+        dropout_p=functional.dropout_rate(dropout),
+        backend="auto",
+    )
+    return functional.encoder_layer(layer, x, attend, activation, "auto")
+
+
 def _encode(
     encoder: Any,
     tensors: Mapping[str, Any],
@@ -70,15 +87,7 @@ def _encode(
 
     states = [x]
     for layer in encoder.layers:  # fairseq's list drops layers as it is iterated
-        attend = functools.partial(
-            functional.self_attention,
-            layer.self_attn,
-            table=table,
-            batch=batch,
-            dropout_p=functional.dropout_rate(attention_dropout(layer.self_attn)),
-            backend="auto",
-        )
-        x = functional.encoder_layer(layer, x, attend, _activation(layer.activation_fn), "auto")
+        x = _run_layer(layer, x, table, batch)
         states = [x] if last_state_only else [*states, x]
 
     rows = packed.place_of * graphs + packed.graph_of

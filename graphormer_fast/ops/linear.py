@@ -53,7 +53,8 @@ class _Linears(torch.autograd.Function):
         return gradients
 
 
-def _kernel_parameters(modules: Sequence[Any]) -> list[Tensor | None] | None:
+def kernel_parameters(modules: Sequence[Any]) -> list[Tensor | None] | None:
+    """Each layer's weight and bias in turn, if the kernels should take them all."""
     parameters = []
     for module in modules:
         if not is_plain(module, nn.Linear):
@@ -68,6 +69,6 @@ def _kernel_parameters(modules: Sequence[Any]) -> list[Tensor | None] | None:
 def linears(modules: Sequence[Any], x: Tensor, backend: str) -> Sequence[Tensor]:
     """`[module(x) for module in modules]`. Wrapped or hooked layers run as they are."""
     if fusable(backend, x) and x.shape[0] and not torch.is_autocast_enabled("cpu"):
-        if parameters := _kernel_parameters(modules):
+        if parameters := kernel_parameters(modules):
             return (_Linears.apply if torch.is_grad_enabled() else _forward)(x, *parameters)
     return [module(x) for module in modules]

@@ -165,6 +165,34 @@ def test_linear(data, rows, inputs, outputs):
     call_both_ways(data, C.linear_backward, x, [weight], [out], x.copy(), [weight.copy()], [bias])
 
 
+@fuzz
+@hypothesis.given(st.data(), st.lists(st.integers(0, 60), min_size=1, max_size=9), st.booleans())
+def test_encoder_layer(data, sizes, pre_norm):
+    sizes[-1] += 1
+    x, out, ids = *floats(2, sum(sizes), 16), np.zeros(sum(n * n for n in sizes), np.uint16)
+    shapes = [(16, 16)] * 4 + [(32, 16), (16, 32), (16,), (16,)]
+    parameters = [array for shape in shapes for array in (floats(*shape), floats(shape[0]))]
+    arguments = x, parameters, floats(3, 2), ids, np.array(sizes), out, 0.5, [1e-5] * 2, pre_norm
+    C.encoder_layer(*arguments, 2)
+    assert np.isfinite(out).all()
+    call_both_ways(data, C.encoder_layer, *arguments)
+
+
+@fuzz
+@hypothesis.given(st.data(), st.lists(st.tuples(small, st.integers(0, 9)), min_size=1, max_size=3))
+def test_join_graphs(data, counts):
+    def join(*graphs):
+        names = "num_nodes", "edge_index", "node_feat", "edge_feat"
+        return C.join_graphs([dict(zip(names, graph, strict=False)) for graph in graphs], 99)
+
+    integers = np.random.default_rng(0).integers
+    graphs = [[n, *(integers(9, size=s) for s in ((2, e), (n, 3), (e, 2)))] for n, e in counts]
+    joined, _ = call_both_ways(data, join, *graphs, threaded=False)
+    for field, axis in ((1, 1), (2, 0), (3, 0)):
+        expected = np.concatenate([graph[field] for graph in graphs], axis)
+        np.testing.assert_array_equal(joined[field + 1], expected)
+
+
 # RDKit's bytes for F/C=C/[C@H]([O-])c1ccoc1.[13CH2]
 MOLECULE = bytes.fromhex(
     "efbeadde000000001000000004000000000000000b0000000a00000080010900200000000106006800000003"
