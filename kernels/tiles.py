@@ -44,3 +44,9 @@ def settings(q: torch.Tensor, tile: int) -> dict[str, Any]:
         "enable_fp_fusion": True,
         "num_stages": 1 if wide else 2,
     }
+
+
+def query_pass_settings(q: torch.Tensor, tile: int) -> dict[str, Any]:
+    # Without a stated limit, Triton 3.6's assembler spills here to fit one more block per core.
+    spills = tile == 64 and q.shape[2] <= 16 and torch.version.hip is None
+    return settings(q, tile) | ({"maxnreg": 255} if spills else {})

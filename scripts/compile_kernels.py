@@ -36,6 +36,7 @@ def compile_instead_of_launching(target: str) -> dict[int, tuple[Any, dict[str, 
         get_current_target=lambda: GPUTarget(*TARGETS[target]),
     )
     triton.runtime.driver.set_active(driver)
+    torch.version.hip = "assumed" if TARGETS[target][0] == "hip" else None
     compiled: dict[int, tuple[Any, dict[str, Any]]] = {}
     run = triton.JITFunction.run
 

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import graphormer_fast as gf
-from graphormer_fast.checkpoints.load import rename_keys
 from graphormer_fast.reference import DenseGraphormer, dense_batch
 
 ROOT = Path(__file__).parents[1]
@@ -30,6 +29,9 @@ def golden_graphs():
 
 def golden_model(name):
     """The config, the lone arrays, and those under weight/, grad/ and batch/."""
+    # Not at the top: the GPU tests run without safetensors.
+    from graphormer_fast.checkpoints.load import rename_keys
+
     found = {"weight": {}, "grad": {}, "batch": {}}
     with np.load(GOLDEN / f"{name}.npz") as file:
         config = gf.GraphormerConfig(**json.loads(str(file["config"])))

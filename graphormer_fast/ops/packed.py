@@ -15,6 +15,11 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(2**62, (), dtype=torch.int64, device=device)
 
 
+@torch.compiler.assume_constant_result  # torch 2.11 cannot trace the call
+def _has_autocast(device: str) -> bool:
+    return torch.amp.is_autocast_available(device)
+
+
 def check_operands(axes: str, q: Tensor, k: Tensor, v: Tensor, name: str, bias: Tensor) -> None:
     for label, x in (("q", q), ("k", k), ("v", v), (name, bias)):
         if not isinstance(x, Tensor) or not x.is_floating_point():
@@ -46,7 +51,7 @@ def attend(
 ) -> Tensor:
     """What both public entries share, once shapes are checked."""
     device = q.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+    if _has_autocast(device) and torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
         q, k, v = (x if x.dtype == torch.float64 else x.to(dtype) for x in (q, k, v))
     if k.dtype != q.dtype or v.dtype != q.dtype:
