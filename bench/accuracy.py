@@ -21,8 +21,8 @@ RECIPES = {
     "zinc": f"{ZINC} --epochs 80",
     "ablation": f"{ZINC} --epochs 20",
     "race": ZINC,
-    "hiv": "hiv.csv.gz --targets HIV_active --split-column split --epochs 10 --batch-size 128 "
-    '--lr 4e-4 --flag-steps 2 --flag-step-size 0.001 --config {"dropout":0.1,"pre_layernorm":true}',
+    "hiv": "hiv.csv.gz --targets HIV_active --split-column split --epochs 14 --batch-size 128 "
+    '--lr 6e-4 --flag-steps 2 --flag-step-size 0.001 --config {"dropout":0.1,"pre_layernorm":true}',
     "pcqm": "pcqm4mv2_2k.csv.gz --targets homolumogap --preset small --epochs 4 --lr 2e-4",
 }
 # The tables that an ablation holds at zero.
@@ -93,6 +93,9 @@ def main() -> None:
     file, *flags = RECIPES[own.run].split()
     args = train.parse_arguments([str(own.data / file), *flags, f"--output=runs/{own.run}", *rest])
     splits = train.load_splits(args)
+    if own.run == "hiv":
+        # Under 4% are active, so most of a plain epoch's time teaches little.
+        splits["train"] += 4 * [graph for graph in splits["train"] if graph["y"] == [1]]
     if own.run == "ablation":
         ablate(args, splits)
     elif own.run == "race":
