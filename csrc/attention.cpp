@@ -156,7 +156,7 @@ void check_sizes(const Attention& problem) {
 }
 
 std::vector<float> widen_table(Attention& problem) {
-  const Index lanes = attention_isa(problem.heads).lanes;
+  const Index lanes = isa_for(problem.heads).lanes;
   const Index pitch = ceil_div(problem.heads, lanes) * lanes;
   if (problem.table_pitch >= pitch) return {};
   std::vector<float> wide(problem.relations * pitch);
@@ -170,7 +170,7 @@ std::vector<float> widen_table(Attention& problem) {
 
 void attention_forward(Attention problem, Team& team) {
   const std::vector<AttentionTask> graphs = whole_graphs(problem, team);
-  const Isa& isa = attention_isa(problem.heads);
+  const Isa& isa = isa_for(problem.heads);
   const std::vector<float> table = widen_table(problem);
   const Index groups = ceil_div(problem.heads, isa.lanes);
   const Index shares = team.size() == 1 ? 1 : ceil_div(4 * team.size(), groups);
@@ -206,7 +206,7 @@ void attention_forward(Attention problem, Team& team) {
 
 void attention_backward(Attention problem, const AttentionGradients& gradients, Team& team) {
   const std::vector<AttentionTask> graphs = whole_graphs(problem, team);
-  const Isa& isa = attention_isa(problem.heads);
+  const Isa& isa = isa_for(problem.heads);
   const std::vector<float> table = widen_table(problem);
   const Index groups = ceil_div(problem.heads, isa.lanes);
 

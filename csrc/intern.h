@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <limits>
 #include <vector>
 
@@ -66,7 +67,8 @@ inline std::vector<Index> intern_rows(const Index* rows, Index count, Index widt
     std::uint64_t hash = 1;
     for (Index c = 0; c < width; ++c) hash = hash_step(hash, row[c]);
     ids[i] = interner.find_or_add(hash, [&](std::int32_t id) {
-      return std::equal(row, row + width, rows + first[id] * width);
+      // With a predicate this stays inline; memcmp's call costs more than a short row.
+      return std::equal(row, row + width, rows + first[id] * width, std::equal_to<Index>());
     });
     if (static_cast<std::size_t>(ids[i]) == first.size()) first.push_back(i);
   }

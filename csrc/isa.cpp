@@ -58,11 +58,11 @@ const Isa& active_isa() {
   return choice ? *choice : *supported().front();
 }
 
-const Isa& attention_isa(Index heads) {
+const Isa& isa_for(Index lanes) {
   const Isa& widest = active_isa();
   if (forced || widest.lanes <= 8) return widest;
   const Isa& next = *supported()[1];
-  return ceil_div(heads, next.lanes) == ceil_div(heads, widest.lanes) ? next : widest;
+  return ceil_div(lanes, next.lanes) == ceil_div(lanes, widest.lanes) ? next : widest;
 }
 
 Scratch::Scratch(std::size_t bytes) {

@@ -39,8 +39,8 @@ void select_isa(const std::string& name);
 
 const Isa& active_isa();
 
-// Attention puts heads in the lanes, so a narrower set wins when the wider has lanes to spare.
-const Isa& attention_isa(Index heads);
+// For rows of this many 4-byte lanes. A narrower set wins when the wider has lanes to spare.
+const Isa& isa_for(Index lanes);
 
 // A thread's working memory, aligned for any vector. Small blocks are kept between calls.
 class Scratch {

@@ -26,7 +26,7 @@ void PathFinder::load(const Graph& graph) {
     highest_.resize(n);
     return;
   }
-  const Isa& isa = active_isa();
+  const Isa& isa = isa_for(ceil_div(n, sizeof(float)));
   const int vector_bytes = isa.lanes * static_cast<int>(sizeof(float));
   pitch_ = static_cast<int>(ceil_div(n, vector_bytes)) * vector_bytes;
   distances_.assign(n * pitch_, kNoBytePath);

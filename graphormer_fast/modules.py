@@ -15,6 +15,8 @@ from .dialects import DIALECTS
 from .ops.fusion import is_plain
 
 INIT_STD = 0.02
+# Below this, one call for all tokens is faster than a layer's single steps for some of them.
+_FEW_STATES = 1 << 14
 
 
 def activation_function(name: str) -> Callable[[Tensor], Tensor]:
@@ -149,12 +151,14 @@ class GraphormerGraphEncoderLayer(nn.Module):
     ) -> Tensor:
         """[tokens, width] to [tokens, width], or to the tokens listed in `rows`."""
         attention, activation = self.self_attn, self.activation_fn
-        eager = not torch.compiler.is_compiling()
-        if rows is None and eager and is_plain(attention, MultiheadAttention):
+        in_one_call = not torch.compiler.is_compiling() and (
+            rows is None or x.numel() < _FEW_STATES
+        )
+        if in_one_call and is_plain(attention, MultiheadAttention):
             dropout = attention.dropout_module
             out = functional.fused_layer(self, x, table, batch, dropout, activation, backend)
             if out is not None:
-                return out
+                return out if rows is None else out.index_select(0, rows)
 
         def attend(states: Tensor) -> Tensor:
             return attention(states, table, batch, rows=rows, backend=backend)

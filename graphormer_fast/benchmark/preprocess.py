@@ -22,6 +22,7 @@ from .workloads import Graph, Workload
 PEERS = (
     "hf-collator",
     "hf-collator-capped",
+    "fairseq-collator",
     "hf-items",
     "fairseq-items",
     "reference",
@@ -123,6 +124,9 @@ def cases(workload: Workload, settings: Settings) -> Iterator[Case]:
     def hf_items(graphs: list[Graph]) -> Any:
         return hf.GraphormerDataCollator()([hf.preprocess_item(graph) for graph in graphs])
 
+    def fairseq_on_the_fly(graphs: list[Graph]) -> Any:
+        return fairseq.collator(graphs, None, hops, on_the_fly_processing=True)
+
     def fairseq_items(graphs: list[Graph]) -> Any:
         items = [
             fairseq.preprocess_item(SimpleNamespace(**graph), multi_hop_max_dist=hops)
@@ -145,6 +149,7 @@ def cases(workload: Workload, settings: Settings) -> Iterator[Case]:
         "hf-collator-capped": lambda: padded(
             on_the_fly(multi_hop_max_dist=hops), "ours, dense", hops
         ),
+        "fairseq-collator": lambda: padded(fairseq_on_the_fly, "ours, dense", hops),
         "hf-items": lambda: padded(hf_items, "ours, dense, item by item"),
         "fairseq-items": lambda: padded(fairseq_items, "ours, dense, item by item", hops),
         "reference": lambda: padded(numba, "numba", hops, _MOST_NUMBA_NODES),

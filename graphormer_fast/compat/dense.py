@@ -86,6 +86,26 @@ def dense_graphs(
     return DenseGraphs(node_rows, graphs.degrees()[1], *pairs)
 
 
+def stack_graphs(
+    listed: GraphList, node_offset: int, hops: int, legacy: bool = False
+) -> dict[str, Array]:
+    """What `stack_items` gives, straight from the graphs."""
+    dense = dense_graphs(listed, 0, node_offset, hops, legacy=legacy, shifted=True)
+    count, n, _, hops, columns = dense.path_edges.shape
+    is_node = np.arange(n) < np.array(listed.node_counts)[:, None]
+    arrays = {
+        "nodes": np.zeros((count, n, dense.node_rows.shape[1]), np.int64),
+        "degrees": np.zeros((count, n), np.int64),
+        "attn_bias": np.zeros((count, n + 1, n + 1), np.float32),
+        "spatial_pos": dense.spatial_pos,
+        "attn_edge_type": dense.attn_edge_type,
+        "path_edges": dense.path_edges if hops else np.zeros((count, 1, 1, 1, columns), np.int64),
+    }
+    arrays["nodes"][is_node] = dense.node_rows
+    arrays["degrees"][is_node] = dense.degrees + PADDING_SHIFT
+    return arrays
+
+
 @dataclass
 class Item:
     """One preprocessed graph, from our `preprocess_item` or the host's."""

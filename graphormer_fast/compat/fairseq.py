@@ -12,11 +12,20 @@ import torch
 from torch import Tensor
 
 from ..dialects import DIALECTS, PADDING_SHIFT
-from ..graphs import LABEL_FIELDS, NODE_LIMIT, fields_of, first_field
-from .dense import dense_graphs, hop_limit, mask_far_pairs, one_graph, read_item, stack_items
+from ..graphs import LABEL_FIELDS, NODE_LIMIT, Array, fields_of, first_field, read_graphs
+from .dense import (
+    dense_graphs,
+    hop_limit,
+    mask_far_pairs,
+    one_graph,
+    read_item,
+    stack_graphs,
+    stack_items,
+)
 
 __all__ = ["collator", "preprocess_item"]
 
+_NODE_OFFSET = DIALECTS["fairseq"].node_offset
 _ITEM_FIELDS = ("x", "in_degree", "attn_bias", "spatial_pos", "attn_edge_type", "edge_input")
 
 
@@ -32,14 +41,22 @@ def preprocess_item(
     `multi_hop_max_dist` cuts the hop axis now, which the collator would do later. `legacy=True`
     selects the path rule from before June 2022. A mapping or networkx graph gives a namespace.
     """
-    index = item.get("idx") if isinstance(item, Mapping) else getattr(item, "idx", None)
+    index = _index_of(item, None)
     position = int(index) if isinstance(index, int | Integral) else 0
+    return _preprocess(item, position, hop_limit(multi_hop_max_dist), legacy, node_limit)
+
+
+def _index_of(item: Any, default: int | None) -> Any:
+    return item.get("idx", default) if isinstance(item, Mapping) else getattr(item, "idx", default)
+
+
+def _preprocess(item: Any, position: int, hops: int, legacy: bool, node_limit: int) -> Any:
     fields = fields_of(item, position)
     dense = dense_graphs(
         one_graph(fields, position, node_limit),
         position,
-        DIALECTS["fairseq"].node_offset - PADDING_SHIFT,
-        hop_limit(multi_hop_max_dist),
+        _NODE_OFFSET - PADDING_SHIFT,
+        hops,
         legacy=legacy,
         shifted=False,
     )
@@ -78,8 +95,30 @@ def collator(
     max_node: int | None = 512,
     multi_hop_max_dist: int = 20,
     spatial_pos_max: int = 20,
+    *,
+    on_the_fly_processing: bool = False,
+    legacy: bool = False,
 ) -> dict[str, Any]:
-    """The reference's batch. None and graphs over `max_node` are left out, with a warning."""
+    """The reference's batch. None and graphs over `max_node` are left out, with a warning.
+
+    With `on_the_fly_processing` it takes raw graphs, which is faster than `preprocess_item` on
+    each, and `legacy` is as for that function.
+    """
+    items, hops = list(items), hop_limit(multi_hop_max_dist)
+    if on_the_fly_processing:
+        listed = None if any(item is None for item in items) else read_graphs(items, NODE_LIMIT)
+        if listed and (max_node is None or max(listed.node_counts) <= max_node):
+            arrays = stack_graphs(listed, _NODE_OFFSET, hops, legacy)
+            indices = [int(_index_of(item, position)) for position, item in enumerate(items)]
+            labels = dict(enumerate(listed.labels))
+            return _finish(arrays, listed.node_counts, indices, labels, spatial_pos_max)
+        items = [
+            None if item is None else _preprocess(item, position, hops, legacy, NODE_LIMIT)
+            for position, item in enumerate(items)
+        ]
+    elif legacy:
+        raise ValueError("legacy=True needs on_the_fly_processing; or pass it to preprocess_item")
+
     kept, indices, labels = [], [], {}
     for position, item in enumerate(items):
         if item is None:
@@ -98,10 +137,20 @@ def collator(
         indices.append(int(index))
         labels[position] = getattr(item, "y", None)
 
-    arrays = stack_items(kept, hop_limit(multi_hop_max_dist), PADDING_SHIFT)
+    arrays, node_counts = stack_items(kept, hops, PADDING_SHIFT), [len(x.nodes) for x in kept]
+    return _finish(arrays, node_counts, indices, labels, spatial_pos_max)
+
+
+def _finish(
+    arrays: dict[str, Array],
+    node_counts: list[int],
+    indices: list[int],
+    labels: dict[int, Any],
+    spatial_pos_max: int,
+) -> dict[str, Any]:
     mask_far_pairs(arrays, "fairseq", spatial_pos_max)
-    for slot, item in zip(arrays["attn_bias"], kept, strict=True):
-        slot[:, len(item.attn_bias) :] = -np.inf
+    for slot, nodes in zip(arrays["attn_bias"], node_counts, strict=True):
+        slot[:, nodes + 1 :] = -np.inf
     tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
     return {
         "idx": torch.tensor(indices),

@@ -19,7 +19,15 @@ from ..graphs import (
     read_graphs,
     stack_labels,
 )
-from .dense import dense_graphs, hop_limit, mask_far_pairs, one_graph, read_item, stack_items
+from .dense import (
+    dense_graphs,
+    hop_limit,
+    mask_far_pairs,
+    one_graph,
+    read_item,
+    stack_graphs,
+    stack_items,
+)
 
 __all__ = ["GraphormerDataCollator", "preprocess_item"]
 
@@ -114,19 +122,4 @@ class GraphormerDataCollator:
 
     def _from_graphs(self, graphs: Sequence[Any], hops: int) -> tuple[dict[str, Array], list[Any]]:
         listed = read_graphs(graphs, self.node_limit)
-        dense = dense_graphs(listed, 0, _NODE_OFFSET, hops, shifted=True)
-        count, n, _, hops, columns = dense.path_edges.shape
-        is_node = np.arange(n) < np.array(listed.node_counts)[:, None]
-        arrays = {
-            "nodes": np.zeros((count, n, dense.node_rows.shape[1]), np.int64),
-            "degrees": np.zeros((count, n), np.int64),
-            "attn_bias": np.zeros((count, n + 1, n + 1), np.float32),
-            "spatial_pos": dense.spatial_pos,
-            "attn_edge_type": dense.attn_edge_type,
-            "path_edges": dense.path_edges
-            if hops
-            else np.zeros((count, 1, 1, 1, columns), np.int64),
-        }
-        arrays["nodes"][is_node] = dense.node_rows
-        arrays["degrees"][is_node] = dense.degrees + PADDING_SHIFT
-        return arrays, listed.labels
+        return stack_graphs(listed, _NODE_OFFSET, hops), listed.labels

@@ -34,7 +34,7 @@ def forward(
     out = q.new_empty(q.shape, dtype=torch.float32)
     stats = out.new_empty((q.shape[0], 2, q.shape[1]))
     arguments: Any = (*_inputs(q, k, v, table, ids, sizes), out.numpy(), stats.numpy())
-    settings = (scale, dropout_p, 0 if seed is None else int(seed), torch.get_num_threads())
+    settings: Any = (scale, dropout_p, 0 if seed is None else int(seed), torch.get_num_threads())
     C.attention_forward(*arguments, *settings)
     return out.to(q.dtype), stats
 
@@ -67,6 +67,6 @@ def backward(
         d_table[0].numpy() if needs_table else None,
         distinct_ids,
     )
-    settings = (scale, dropout_p, 0 if seed is None else int(seed), torch.get_num_threads())
+    settings: Any = (scale, dropout_p, 0 if seed is None else int(seed), torch.get_num_threads())
     C.attention_backward(*arguments, *settings)
     return [g.to(q.dtype) for g in d_qkv] + [g.to(table.dtype) for g in d_table]

@@ -9,8 +9,11 @@ from torch import Tensor, nn
 
 from .._native import C
 from ..batch import GraphBatch
-from .fusion import array, fusable, is_fp32_on_cpu, is_plain, optional_array
+from .fusion import array, fusable, is_fp32_on_cpu, optional_array, plain_parameters
 from .linear import kernel_parameters
+
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj")
+_NORMS = ("self_attn_layer_norm", "final_layer_norm")
 
 
 def applies(x: Tensor, backend: str) -> bool:
@@ -33,8 +36,9 @@ def run(
 
     That includes bad input, which the single steps explain.
     """
-    attention = layer.self_attn
-    heads, norms = attention.num_heads, (layer.self_attn_layer_norm, layer.final_layer_norm)
+    parts = layer._modules  # faster than attributes
+    attention, norms = parts["self_attn"], [parts[name] for name in _NORMS]
+    heads = attention.num_heads
     if not (
         activation is F.gelu
         and isinstance(batch, GraphBatch)
@@ -42,18 +46,21 @@ def run(
         and is_fp32_on_cpu(table)
         and table.shape == (batch.num_relations, heads)
         and x.shape == (batch.num_tokens, heads * attention.head_dim)
-        and all(is_plain(norm, nn.LayerNorm) for norm in norms)
     ):
         return None
-    projections = (attention.q_proj, attention.k_proj, attention.v_proj, attention.out_proj)
-    maps = kernel_parameters((*projections, layer.fc1, layer.fc2))
-    affine = [parameter for norm in norms for parameter in (norm.weight, norm.bias)]
-    if maps is None or not all(map(is_fp32_on_cpu, affine)):
+    projections = map(attention._modules.get, _PROJECTIONS)
+    parameters = kernel_parameters((*projections, parts["fc1"], parts["fc2"]))
+    if parameters is None:
         return None
+    for norm in norms:
+        pair = plain_parameters(norm, nn.LayerNorm)
+        if pair is None or pair[1] is None:
+            return None
+        parameters += pair
     out = x.new_empty(x.shape)
     C.encoder_layer(
         array(x),
-        list(map(optional_array, maps + affine)),
+        list(map(optional_array, parameters)),
         array(table),
         array(batch.relation_ids),
         batch.sizes.numpy(),

@@ -34,6 +34,16 @@ def is_fp32_on_cpu(x: Tensor) -> bool:
     return type(x) in (Tensor, nn.Parameter) and x.dtype is torch.float32 and x.is_cpu
 
 
+def plain_parameters(module: Any, kind: type) -> tuple[Tensor, Tensor | None] | None:
+    """The weight and bias of an unmodified `kind`, if a kernel can read them."""
+    if not is_plain(module, kind):
+        return None
+    # As attributes, a layer's parameters take longer to look up than a molecule takes to compute.
+    parameters = module._parameters
+    weight = parameters.get("weight")
+    return (weight, parameters["bias"]) if is_fp32_on_cpu(weight) and "bias" in parameters else None
+
+
 def fusable(backend: str, x: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from .._native import C
-from .fusion import array, fusable, is_fp32_on_cpu, is_plain, optional_array
+from .fusion import array, fusable, optional_array, plain_parameters
 
 
 def _forward(x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
@@ -55,14 +55,12 @@ class _Linears(torch.autograd.Function):
 
 def kernel_parameters(modules: Sequence[Any]) -> list[Tensor | None] | None:
     """Each layer's weight and bias in turn, if the kernels should take them all."""
-    parameters = []
+    parameters: list[Tensor | None] = []
     for module in modules:
-        if not is_plain(module, nn.Linear):
+        pair = plain_parameters(module, nn.Linear)
+        if pair is None or not C.linear_is_faster(*pair[0].shape):
             return None
-        weight, bias = module.weight, module.bias
-        if not (is_fp32_on_cpu(weight) and C.linear_is_faster(*weight.shape)):
-            return None
-        parameters += [weight, bias]
+        parameters += pair
     return parameters
 
 

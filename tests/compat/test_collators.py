@@ -52,6 +52,15 @@ def test_fairseq_batches_equal_golden(name, cap):
     assert_equal({name: batch[name] for name in golden["batch"]}, golden["batch"])
 
 
+@pytest.mark.parametrize("legacy", [False, True])
+@pytest.mark.parametrize("count", [1, None])
+def test_fairseq_on_the_fly_equals_item_by_item(legacy, count):
+    graphs = [pyg_like(graph, 7 + i) for i, graph in enumerate(golden_graphs()[:count])]
+    items = [fairseq.preprocess_item(graph, legacy=legacy) for graph in graphs]
+    found = fairseq.collator(graphs, 512, 5, 4, on_the_fly_processing=True, legacy=legacy)
+    assert_equal(found, fairseq.collator(items, 512, 5, 4))
+
+
 def test_fairseq_takes_pyg_data_and_changes_nothing():
     pyg = pytest.importorskip("torch_geometric")
     data = pyg.data.Data(**vars(pyg_like(path_graph(9), 4)))
@@ -63,10 +72,14 @@ def test_fairseq_takes_pyg_data_and_changes_nothing():
     torch.testing.assert_close(item.to_dict(), item_before.to_dict())
 
 
-def test_fairseq_warns_of_each_graph_that_it_drops():
-    items = [fairseq.preprocess_item(pyg_like(path_graph(n), 10 + n)) for n in (3, 9, 4)]
+@pytest.mark.parametrize("raw", [False, True])
+def test_fairseq_warns_of_each_graph_that_it_drops(raw):
+    items = [pyg_like(path_graph(n), 10 + n) for n in (3, 9, 4)]
+    items = items if raw else list(map(fairseq.preprocess_item, items))
+    with pytest.warns(UserWarning, match="graph 1"):
+        assert len(fairseq.collator(items, 5, on_the_fly_processing=raw)["x"]) == 2
     with pytest.warns(UserWarning) as caught:
-        batch = fairseq.collator([*items, None], max_node=5)
+        batch = fairseq.collator([*items, None], max_node=5, on_the_fly_processing=raw)
     assert "graph 1 (idx 19) has 9 nodes" in str(caught[0].message)
     assert "graph 3 is None" in str(caught[1].message)
     assert batch["y"].tolist() == [13, 14]
