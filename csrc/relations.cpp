@@ -93,33 +93,24 @@ class Steps {
   std::int32_t spare_;
 };
 
-void relate_paths(const PathTree& tree, int hops, RelationTrie& trie, Steps& steps,
+void relate_paths(const PathTree& tree, int hops, bool legacy, RelationTrie& trie, Steps& steps,
                   std::int32_t* row) {
-  row[tree.order[0]] = RelationTrie::kSelf;
+  const int source = tree.order[0];
+  row[source] = RelationTrie::kSelf;
   for (int i = 1, reached = tree.reached; i < reached; ++i) {
-    const int v = tree.order[i];
-    const std::int32_t before = row[tree.parent[v]], type = tree.type[v];
-    const bool typed = tree.distance[v] <= hops;
+    const int v = tree.order[i], u = tree.parent[v];
+    if (legacy && u == 0 && u != source && trie[row[tree.parent[u]]].hops < hops) {
+      row[v] = trie.extend(row[tree.parent[u]], kFeaturelessHop, 2);
+      continue;
+    }
+    const std::int32_t before = row[u], type = tree.type[v];
+    // Only a legacy path has fewer hops than edges, and needs the trie to count them.
+    const bool typed = legacy ? trie[before].hops < hops : tree.distance[v] <= hops;
     std::int32_t& next = steps.at(before, (type + 1) * typed);
     if (next == RelationTrie::kVNode) {
       next = typed ? trie.extend(before, kFirstEdgeType + type, 1) : trie.farther(before);
     }
     row[v] = next;
-  }
-}
-
-void relate_legacy_paths(const PathTree& tree, int hops, RelationTrie& trie, std::int32_t* row) {
-  const int source = tree.order[0];
-  row[source] = RelationTrie::kSelf;
-  for (int i = 1; i < tree.reached; ++i) {
-    const int v = tree.order[i], u = tree.parent[v];
-    if (u == 0 && u != source && trie[row[tree.parent[u]]].hops < hops) {
-      row[v] = trie.extend(row[tree.parent[u]], kFeaturelessHop, 2);
-    } else if (trie[row[u]].hops < hops) {
-      row[v] = trie.extend(row[u], kFirstEdgeType + tree.type[v], 1);
-    } else {
-      row[v] = trie.farther(row[u]);
-    }
   }
 }
 
@@ -167,10 +158,8 @@ std::optional<Relations> find_relations(const Graphs& graphs, PathRule rule, int
       }
       if (rule == PathRule::kDirect) {
         relate_directly(graph, tree, trie, row.data());
-      } else if (rule == PathRule::kLegacy) {
-        relate_legacy_paths(tree, hops, trie, row.data());
       } else {
-        relate_paths(tree, hops, trie, steps, row.data());
+        relate_paths(tree, hops, rule == PathRule::kLegacy, trie, steps, row.data());
       }
       if (source == 0) std::fill_n(ids + offsets[g], n + 1, RelationTrie::kVNode);
       Id* out = row_of(g, source);

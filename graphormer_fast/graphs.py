@@ -222,10 +222,10 @@ def read_graphs(graphs: Any, node_limit: int) -> GraphList:
         raise TypeError(f"expected a list of graphs, not one {type(graphs).__name__}")
     if not isinstance(graphs, Iterable) and not hasattr(graphs, "__getitem__"):
         raise TypeError(f"expected a list of graphs, not a {type(graphs).__name__}")
-    fields = [g if type(g) is dict else fields_of(g, position) for position, g in enumerate(graphs)]
+    fields = [fields_of(graph, position) for position, graph in enumerate(graphs)]
     if not fields:
         raise ValueError("the batch is empty: there must be at least one graph")
-    labels = [graph.get("y") if (y := graph.get("labels")) is None else y for graph in fields]
+    labels = [first_field(graph, LABEL_FIELDS)[1] for graph in fields]
     if joined := C.join_graphs(fields, node_limit):
         return GraphList(*joined, labels)
     read = [read_graph(graph, position, node_limit) for position, graph in enumerate(fields)]
