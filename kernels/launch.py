@@ -109,7 +109,7 @@ def _query_pass(
         own = (d_q, out, d_pairs, chunk.start, chunk.size)
         for first, items, tile, whole in chunk.launches:
             attention_backward_queries[(items * heads,)](
-                *shared, *own, first, whole, **tiles.query_pass_settings(out, tile)
+                *shared, *own, first, whole, **tiles.settings(out, tile)
             )
         if d_table is None or d_pairs is None:
             continue

@@ -34,7 +34,10 @@ def settings(q: torch.Tensor, tile: int) -> dict[str, Any]:
     """The compile-time arguments that all attention kernels share."""
     _, heads, head_dim = q.shape
     wide = q.dtype == torch.float32 or head_dim > 32
+    # Without a stated limit, NVIDIA's assembler spills a little to fit one more block per core.
+    registers = {"maxnreg": 255} if torch.version.hip is None else {}
     return {
+        **registers,
         "HEADS": heads,
         "DIM": head_dim,
         "WIDTH": padded(head_dim),
@@ -44,9 +47,3 @@ def settings(q: torch.Tensor, tile: int) -> dict[str, Any]:
         "enable_fp_fusion": True,
         "num_stages": 1 if wide else 2,
     }
-
-
-def query_pass_settings(q: torch.Tensor, tile: int) -> dict[str, Any]:
-    # Without a stated limit, Triton 3.6's assembler spills here to fit one more block per core.
-    spills = tile == 64 and q.shape[2] <= 16 and torch.version.hip is None
-    return settings(q, tile) | ({"maxnreg": 255} if spills else {})
