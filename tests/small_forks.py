@@ -2,6 +2,7 @@
 
 import copy
 import math
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -295,6 +296,30 @@ class Fork(nn.Module):
         for depth, layer in enumerate(self.layers):
             x = self.run_layer(layer, x, given[depth % len(given)])
         return self.head(self.pool(x.transpose(0, 1) if self.tokens_first else x, pad))
+
+
+class Inline(nn.Module):
+    """A VNode, a bias in the model's own forward, and a batch with attributes that it changes."""
+
+    def __init__(self):
+        super().__init__()
+        self.atoms, self.hops = nn.Embedding(9, WIDTH), nn.Embedding(8, HEADS)
+        self.vnode = nn.Parameter(torch.randn(HEADS, 1))
+        self.layers = nn.ModuleList(PreNorm(Separate()) for _ in range(2))
+
+    def forward(self, batch):
+        batch.atoms = F.pad(batch.atoms, (1, 0), value=1)
+        bias = F.pad(self.hops(batch.hops).permute(0, 3, 1, 2), (1, 0, 1, 0))
+        bias[:, :, 0] += self.vnode
+        x, pad = self.atoms(batch.atoms), batch.atoms == 0
+        for layer in self.layers:
+            x = layer(x, bias=bias, pad=pad)
+        return x[:, 0]
+
+
+class Tidy(Inline):
+    def forward(self, atoms, hops):
+        return super().forward(SimpleNamespace(atoms=atoms, hops=hops))
 
 
 def accelerated(original, call=lambda model, batch: model(batch), example=EXAMPLE):

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.nn.functional as F
 from small_forks import (
     EXAMPLE,
     HEADS,
@@ -17,6 +16,7 @@ from small_forks import (
     Distances,
     Fork,
     Hops,
+    Inline,
     Joint,
     Layer,
     Modern,
@@ -26,6 +26,7 @@ from small_forks import (
     Separate,
     Shifted,
     ShiftedInPlace,
+    Tidy,
     TokensFirst,
     Torchs,
     TorchsTokensFirst,
@@ -151,30 +152,6 @@ def test_an_example_without_padding_proves_nothing_about_it():
     with pytest.warns(UserWarning, match="give it graphs of different sizes"):
         fast = accelerated(original, example=make_batch(6))
     assert_same(fast, original, EXAMPLE)
-
-
-class Inline(nn.Module):
-    """A VNode, a bias in the model's own forward, and a batch with attributes that it changes."""
-
-    def __init__(self):
-        super().__init__()
-        self.atoms, self.hops = nn.Embedding(9, WIDTH), nn.Embedding(8, HEADS)
-        self.vnode = nn.Parameter(torch.randn(HEADS, 1))
-        self.layers = nn.ModuleList(PreNorm(Separate()) for _ in range(2))
-
-    def forward(self, batch):
-        batch.atoms = F.pad(batch.atoms, (1, 0), value=1)
-        bias = F.pad(self.hops(batch.hops).permute(0, 3, 1, 2), (1, 0, 1, 0))
-        bias[:, :, 0] += self.vnode
-        x, pad = self.atoms(batch.atoms), batch.atoms == 0
-        for layer in self.layers:
-            x = layer(x, bias=bias, pad=pad)
-        return x[:, 0]
-
-
-class Tidy(Inline):
-    def forward(self, atoms, hops):
-        return super().forward(SimpleNamespace(atoms=atoms, hops=hops))
 
 
 def test_a_bias_in_the_models_own_forward():
