@@ -6,7 +6,7 @@ import contextlib
 import numpy as np
 
 import graphormer_fast as gf
-from graphormer_fast.molecules.files import MoleculeFile
+from graphormer_fast.molecules.io.files import MoleculeFile
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ import torch
 from graphormer_fast.benchmark import workloads
 from graphormer_fast.benchmark.case import Settings
 from graphormer_fast.config import GraphormerConfig
-from graphormer_fast.molecules.files import MoleculeFile, example_molecules
+from graphormer_fast.molecules.io.files import MoleculeFile, example_molecules
 
 
 @pytest.fixture(scope="session")

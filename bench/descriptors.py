@@ -8,7 +8,7 @@ from rdkit.Chem import rdMolDescriptors as described
 
 from graphormer_fast.molecules.chem import to_graph
 from graphormer_fast.molecules.dataset import Dataset
-from graphormer_fast.molecules.files import MoleculeFile
+from graphormer_fast.molecules.io.files import MoleculeFile
 from graphormer_fast.molecules.tasks import Binary
 
 _HELD_OUT = 40  # one molecule in so many validates

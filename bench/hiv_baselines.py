@@ -18,7 +18,7 @@ from torch_geometric.loader import DataLoader
 from torch_geometric.nn import GINEConv, global_add_pool, global_mean_pool
 
 from graphormer_fast.molecules.chem import from_mol
-from graphormer_fast.molecules.files import MoleculeFile
+from graphormer_fast.molecules.io.files import MoleculeFile
 
 Splits = dict[str, list[tuple[Any, float]]]
 

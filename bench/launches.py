@@ -19,11 +19,12 @@ from typing import Any
 import torch
 
 import graphormer_fast as gf
-from graphormer_fast.benchmark import transformers_peer, workloads
-from graphormer_fast.benchmark.launches import Counts, count_launches
+from graphormer_fast.benchmark import workloads
+from graphormer_fast.benchmark.peers import transformers as transformers_peer
 from graphormer_fast.compat.hf import GraphormerDataCollator
 from graphormer_fast.config import PRESETS
-from graphormer_fast.molecules.files import MoleculeFile
+from graphormer_fast.molecules.io.files import MoleculeFile
+from launch_counter import Counts, count_launches
 
 Call = Callable[[], Any]
 # The last one's batch comes from our collator with `sizes=True`.

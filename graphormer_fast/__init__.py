@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import _aliases  # noqa: F401
+from . import _migrations  # noqa: F401
 
 __version__ = "0.1.0"
 
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from .modules import MultiheadAttention as MultiheadAttention
     from .molecules.chem import from_mol as from_mol
     from .molecules.chem import from_smiles as from_smiles
-    from .ops.attention import attention as attention
-    from .ops.dense import dense_attention as dense_attention
+    from .ops.attention.dense import dense_attention as dense_attention
+    from .ops.attention.op import attention as attention
 
 # Names load on first use, so that `graphormer_fast.algos` works without importing torch.
 _HOMES = {
@@ -39,9 +39,9 @@ _HOMES = {
     "GraphormerGraphEncoderLayer": "modules",
     "MultiheadAttention": "modules",
     "accelerate": "hosts.acceleration",
-    "attention": "ops.attention",
+    "attention": "ops.attention.op",
     "collate": "data.collation",
-    "dense_attention": "ops.dense",
+    "dense_attention": "ops.attention.dense",
     "explain": "explanation",
     "freeze": "frozen.freezing",
     "from_mol": "molecules.chem",

@@ -6,7 +6,7 @@ from dataclasses import MISSING, FrozenInstanceError, asdict, dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
-from .data.dialects import DIALECTS
+from .dialects import DIALECTS
 from .limits import MAX_HEAD_DIM, NODE_LIMIT, UNREACHABLE
 
 ACTIVATIONS = ("gelu", "gelu_new", "gelu_accurate", "gelu_fast", "relu", "silu", "tanh", "linear")

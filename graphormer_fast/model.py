@@ -19,18 +19,18 @@ from .modules import (
     activation_function,
     make_linear,
 )
-from .ops import steps
-from .ops.attention import add_pair_bias, check_table
+from .ops.attention.op import add_pair_bias, check_table
+from .ops.attention.route import explain_attention
 from .ops.chooser import (
     Route,
     choose,
-    explain_attention,
     is_capturing,
     is_transformed,
     warn_of_edit,
 )
 from .ops.description import called_parts, edit_of, name_within, other_forward
-from .ops.stack import run_layers
+from .ops.layer import steps
+from .ops.layer.stack import run_layers
 
 # Lightning saves a config among its hyperparameters, and loads them with weights_only=True.
 torch.serialization.add_safe_globals([GraphormerConfig])
@@ -100,7 +100,7 @@ class _GraphEncoder(nn.Module):
         if layers and all(described) and options is None:
             for heads in {layer.attention.heads for layer in described}:
                 check_table(table, batch, x.shape[0], heads)
-            return run_layers(described, x, table, batch.layout, backend, rows)[0]
+            return run_layers(described, x, table, batch.layout, backend, rows)
         for _, layer in layers:
             call = functools.partial(layer, rows=None, backend=backend)
             x = (

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from . import functional
 from .batch import GraphBatch, check_batch
 from .config import GraphormerConfig
-from .data.dialects import DIALECTS
-from .ops import steps
-from .ops.attention import check_table
+from .dialects import DIALECTS
+from .ops.attention.op import check_table
 from .ops.chooser import Route, choose, choose_layer
 from .ops.description import (
     ACTIVATIONS,
@@ -25,7 +24,8 @@ from .ops.description import (
     know,
     name_within,
 )
-from .ops.stack import run_layers
+from .ops.layer import steps
+from .ops.layer.stack import run_layers
 
 INIT_STD = 0.02
 
@@ -204,7 +204,7 @@ class GraphormerGraphEncoderLayer(nn.Module):
             check_table(table, batch, x.shape[0], layer.attention.heads)
         # An edited part sees all tokens.
         early = None if called_parts(layer) else rows
-        (out,) = run_layers([layer], x, table, batch.layout, backend, early)
+        out = run_layers([layer], x, table, batch.layout, backend, early)
         return out if early is rows else steps.select(out, rows)
 
     def describe(self) -> Layer:

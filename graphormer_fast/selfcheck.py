@@ -17,7 +17,7 @@ from .data.synthetic import random_molecule
 from .frozen.freezing import freeze
 from .layout import PairLayout
 from .model import Graphormer
-from .ops.attention import attend, draw_seed
+from .ops.attention.op import attend, draw_seed
 from .reference.attention import packed_attention
 
 Results = dict[str, Tensor]

@@ -58,7 +58,7 @@ def molecules():
     pytest.importorskip("rdkit")
     import graphormer_fast as gf
     from graphormer_fast.benchmark.workloads import from_file
-    from graphormer_fast.molecules.files import example_molecules
+    from graphormer_fast.molecules.io.files import example_molecules
 
     odd = [gf.from_smiles(smiles) for smiles in ("C", "[Na+].[Cl-]", "CC(=O)[O-].[K+]")]
     return odd + from_file(example_molecules(), 1000, 1).batches[0]

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -161,7 +162,7 @@ def assert_gradients_close(found, expected, tolerance=1e-5):
 
 def transformers_peer():
     pytest.importorskip("transformers")
-    from graphormer_fast.benchmark import transformers_peer
+    from graphormer_fast.benchmark.peers import transformers as transformers_peer
 
     return transformers_peer
 
@@ -193,3 +194,12 @@ def run_python(*arguments, timeout=300, **options):
     done = subprocess.run(command, timeout=timeout, **options)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
+
+
+def run_snippets(page, heading="", **names):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    if heading:
+        text = text.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(code, names)
+    return names

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..batch import GraphBatch
 from ..data.collation import collate
 from ..layout import PairLayout
-from ..ops.attention import attention
+from ..ops.attention.op import attention
 from ..reference.attention import packed_attention
 from . import memory
 from .case import OURS, TOLERANCES, Case, Contender, Settings, Unavailable, in_turn, relative_error

@@ -21,9 +21,10 @@ from ..batch import GraphBatch
 from ..compat.hf import GraphormerDataCollator
 from ..data.collation import collate
 from ..model import Graphormer
-from . import memory, replay, runtimes, transformers_peer
+from . import memory, replay, runtimes
 from .case import OURS, Case, Contender, Settings, Unavailable, in_turn, relative_error
 from .padding import BUCKET_COUNTS, aligned_head_dim, buckets, unpad
+from .peers import transformers as transformers_peer
 from .sdpa_layers import SdpaLayers
 from .timing import fastest
 from .workloads import Graph, Workload

@@ -14,8 +14,9 @@ from ..batch import GraphBatch
 from ..compat import fairseq, hf
 from ..data.collation import collate
 from ..data.graphs import Array
-from . import memory, transformers_peer
+from . import memory
 from .case import OURS, Case, Contender, Settings, Unavailable, in_turn
+from .peers import transformers as transformers_peer
 from .timing import fastest
 from .workloads import Graph, Workload
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..config import GraphormerConfig
 from ..data.synthetic import random_molecule
-from ..molecules.files import MoleculeFile
+from ..molecules.io.files import MoleculeFile
 
 Graph = dict[str, Any]
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..config import GraphormerConfig
-from ..data.dialects import DIALECTS
+from ..dialects import DIALECTS
 from . import ATOM_TABLE
 from .skeleton import skeleton
 from .sources import read_checkpoint

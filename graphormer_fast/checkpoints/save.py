@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..atomic import replacing_all
 from ..config import GraphormerConfig
-from ..data.dialects import DIALECTS
+from ..dialects import DIALECTS
 from . import ATOM_TABLE, CONFIG_FILE, FORMAT_VERSION, OWN_KEY, WEIGHTS_FILE
 from .edits import snapshot
 

@@ -17,7 +17,7 @@ from ..benchmark.case import DROPOUT, OURS, Settings
 from ..benchmark.compare import compare
 from ..benchmark.timing import measure
 from ..config import PRESETS, GraphormerConfig
-from ..molecules.files import MoleculeFile, add_reader_flags, example_molecules
+from ..molecules.io.files import MoleculeFile, add_reader_flags, example_molecules
 from ..progress import Progress
 from . import common
 

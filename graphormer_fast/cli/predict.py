@@ -18,7 +18,7 @@ from ..frozen.freezing import freeze
 from ..frozen.packing import PRECISIONS
 from ..model import Graphormer
 from ..molecules.ensemble import check_alike
-from ..molecules.files import MoleculeFile, add_reader_flags
+from ..molecules.io.files import MoleculeFile, add_reader_flags
 from ..molecules.predict import predict_chunks
 from ..molecules.writers import embedding_writer, table_writer
 from ..progress import Progress

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ..config import PRESETS
-from ..molecules.files import add_reader_flags
+from ..molecules.io.files import add_reader_flags
 from . import common
 
 

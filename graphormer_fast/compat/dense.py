@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from .._native import C, threads
-from ..data.dialects import DIALECTS, DIRECT_EDGE_OFFSET, PADDING_SHIFT
 from ..data.graphs import (
     Array,
     GraphList,
@@ -18,6 +17,7 @@ from ..data.graphs import (
     to_numpy,
     warn_of_conflicts,
 )
+from ..dialects import DIALECTS, DIRECT_EDGE_OFFSET, PADDING_SHIFT
 
 # No config is at hand here, so features are only held to what int32 can index.
 _ANY_TABLE = 2**31 - 2

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from .._native import C
-from ..data.dialects import DIALECTS, PADDING_SHIFT
 from ..data.graphs import LABEL_FIELDS, NODE_LIMIT, Array, fields_of, first_field, read_graphs
+from ..dialects import DIALECTS, PADDING_SHIFT
 from .dense import (
     dense_graphs,
     hop_limit,

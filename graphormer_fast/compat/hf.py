@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..data.dialects import DIALECTS, PADDING_SHIFT
 from ..data.graphs import (
     EDGE_FIELDS,
     LABEL_FIELDS,
@@ -18,6 +17,7 @@ from ..data.graphs import (
     read_graphs,
     stack_labels,
 )
+from ..dialects import DIALECTS, PADDING_SHIFT
 from .dense import (
     dense_graphs,
     hop_limit,

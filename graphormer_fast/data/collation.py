@@ -9,9 +9,9 @@ import torch
 from .._native import C, threads
 from ..batch import GraphBatch
 from ..config import GraphormerConfig
+from ..dialects import DIALECTS, DIRECT_EDGE_OFFSET, PADDING_SHIFT, PATH_EDGE_OFFSET
 from ..layout import PairLayout
 from .capacity import Capacity
-from .dialects import DIALECTS, DIRECT_EDGE_OFFSET, PADDING_SHIFT, PATH_EDGE_OFFSET
 from .graphs import Array, read_graphs, stack_labels, warn_of_conflicts
 from .node_data import join_node_field
 from .spares import fill_up

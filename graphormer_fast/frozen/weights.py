@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .._native import C
-from ..data.dialects import DIALECTS, PADDING_SHIFT
+from ..dialects import DIALECTS, PADDING_SHIFT
 from ..model import Graphormer
 from ..modules import GraphormerGraphEncoderLayer
 from ..ops.description import (

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..ops.attention import attend
+from ..ops.attention.op import attend
 from ..ops.chooser import autocast_dtype
 from ..ops.description import Layer
-from ..ops.stack import run_layers
+from ..ops.layer.stack import run_layers
 from . import axes as axes_
 from .analysis import NOT_ATTENTION, analyse, computing_nodes, outline_of
 from .axes import GRAPHS, PROBE, TOKENS, Axes, Axis, Extent
@@ -282,7 +282,7 @@ class Run:
             self._step(registers, packing, backend)
         else:
             inputs = registers[0], packing.table, packing.layout
-            out = fused(*inputs) if fused else run_layers([self.described()], *inputs, backend)[-1]
+            out = fused(*inputs) if fused else run_layers([self.described()], *inputs, backend)
             registers[next(reversed(program.steps))] = out
         found: list[Any] = []
         for output, value in zip(program.outputs, self.binding.trace.results, strict=True):

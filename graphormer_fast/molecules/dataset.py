@@ -13,7 +13,7 @@ import numpy as np
 
 from ..data.graphs import Array
 from .chem import Graph, to_graph
-from .files import MoleculeFile, example_molecules
+from .io.files import MoleculeFile, example_molecules
 from .labels import class_order, read_class, read_number
 from .tasks import Binary, Multiclass, Regression, Task
 

@@ -12,7 +12,7 @@ from ..config import GraphormerConfig
 from ..data.collation import collate
 from ..data.graphs import Array
 from .chem import Graph, to_graph
-from .formats.row import Row
+from .io.row import Row
 
 # Models whose outputs are averaged must agree on these, where they state them.
 _MEANING = ("num_classes", "problem_type", "target_names", "class_names")

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from ..config import GraphormerConfig
 from .ensemble import Chunk, featurise, predict
-from .files import MoleculeFile
+from .io.files import MoleculeFile
 
 
 @dataclass(eq=False)

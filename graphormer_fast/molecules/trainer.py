@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..config import GraphormerConfig
-from ..data.dialects import PADDING_SHIFT
+from ..dialects import PADDING_SHIFT
 from ..model import Graphormer
 from ..modules import GraphAttnBias
 from .chem import Graph

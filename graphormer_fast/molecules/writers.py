@@ -12,8 +12,8 @@ import numpy as np
 from ..config import GraphormerConfig
 from ..data.graphs import Array
 from .ensemble import Chunk
-from .files import SDF_SUFFIXES, SMI_SUFFIXES
-from .formats.text import COMPRESSIONS, format_suffix
+from .io.files import SDF_SUFFIXES, SMI_SUFFIXES
+from .io.text import COMPRESSIONS, format_suffix
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 # A number, or signs with nothing to act on, such as the relation "=" or the grade "++".

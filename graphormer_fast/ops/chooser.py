@@ -88,63 +88,13 @@ def choose(backend: str, x: Tensor, *others: Tensor | None) -> Route:
     return Route("reference", obstacle) if obstacle else Route(chosen)
 
 
-def _pads(backend: str, x: Tensor) -> bool:
+def pads_attention(backend: str, x: Tensor) -> bool:
     """Whether attention without a kernel of ours is SDPA, which has no forward-mode derivative."""
     return backend == "padded" or (backend == "auto" and not x.is_cpu and not is_transformed())
 
 
-def _ids_variant(layout: PairLayout | None) -> tuple[torch.dtype, bool]:
+def ids_variant(layout: PairLayout | None) -> tuple[torch.dtype, bool]:
     return (torch.uint16, False) if layout is None else (layout.ids.dtype, layout.distinct)
-
-
-def choose_attention(
-    backend: str,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    table: Tensor,
-    layout: PairLayout | None,
-    drops: bool,
-    warns: bool = True,
-) -> Route:
-    route = choose(backend, q, k, v, table)
-    if route.name == "triton" and backend == "auto":
-        grad = torch.is_grad_enabled()
-        route = first_use.checked(
-            route,
-            backend,
-            "ops.attention_triton:trial",
-            q.device,
-            q.dtype,
-            *q.shape[1:],
-            drops,
-            grad and (q.requires_grad or k.requires_grad or v.requires_grad),
-            table.dtype,
-            *_ids_variant(layout),
-            grad and table.requires_grad,
-        )
-        return Route("padded", route.reason) if route.reason else route
-    if not route.reason:
-        return route
-    pads = _pads(backend, q)
-    if backend == "auto" and warns:
-        how = "on padded graphs" if pads else "in plain PyTorch"
-        warn_once(f"attention runs {how}, which is slow: {route.reason}")
-    return Route("padded", route.reason) if pads else route
-
-
-def explain_attention(backend: str, like: Tensor, heads: int, head_dim: int, drops: bool) -> Route:
-    """For weights like this one. C++ has two attention kernels, and chooses by shape."""
-    grad = torch.is_grad_enabled()
-    table = like.new_zeros((1, heads), requires_grad=grad)
-    dtype = None if like.dtype is torch.float64 else autocast_dtype(like.device.type)
-    q = like.new_zeros((1, heads, head_dim), dtype=dtype, requires_grad=grad)
-    route = choose_attention(backend, q, q, q, table, None, drops, warns=False)
-    if route.name != "cpu":
-        return route
-    small, large = (C.attention_kernel(heads, head_dim, size) for size in (1, 1 << 14))
-    other = "" if small == large else f", or {large} for large graphs"
-    return Route(route.name, f"{small} in the vector lanes{other}")
 
 
 @torch.compiler.assume_constant_result
@@ -174,7 +124,7 @@ def _checked(route: Route, backend: str, trial: str, operands: list[Tensor], *re
 
 def drops_in_torch(backend: str, route: Route, x: Tensor) -> bool:
     """Beside SDPA, masks need not be the kernels', whose hash is slow in plain PyTorch."""
-    return route.name == "reference" and _pads(backend, x)
+    return route.name == "reference" and pads_attention(backend, x)
 
 
 def choose_add_norm(
@@ -337,7 +287,7 @@ def _check_layer(
     return _checked(
         route,
         "auto",
-        "layer_triton:trial",
+        "layer.triton:trial",
         [x, table, *[affine.weight for affine in affines]],
         weight.dtype,
         autocast_dtype(weight.device.type),
@@ -348,7 +298,7 @@ def _check_layer(
         "".join(["1" if p else "0" for p in rates]),
         "".join(["0" if affine.bias is None else "1" for affine in affines]),
         table.dtype,
-        *_ids_variant(layout),
+        *ids_variant(layout),
         torch.is_grad_enabled() and table.requires_grad,
     )
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.dialects import PADDING_SHIFT
+from ..dialects import PADDING_SHIFT
 from ..kernels import embedding, table
 from ..kernels.row_sums import sum_by_row
 from .description import Rows

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._native import C
-from ..data.dialects import PADDING_SHIFT
+from ..dialects import PADDING_SHIFT
 from .description import Rows
 from .op import Op
 

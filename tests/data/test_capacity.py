@@ -7,7 +7,6 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from test_docs import run_snippets
 from torch.utils import _pytree as pytree
 
 import graphormer_fast as gf
@@ -19,6 +18,7 @@ from helpers import (
     path_graph,
     random_graph,
     random_graphs,
+    run_snippets,
     tiny_config,
     tiny_model,
 )

@@ -10,10 +10,10 @@ from small_forks import EXAMPLE, Cosine, Fork, Modern, accelerated, assert_same
 from torch.overrides import TorchFunctionMode
 
 import graphormer_fast as gf
-from graphormer_fast.benchmark.launches import count_launches
 from graphormer_fast.compat import fairseq, hf
 from graphormer_fast.hosts import interning, relations
 from helpers import as_fairseq_encoder, assert_close, random_graphs, tiny_model, transformers_peer
+from launch_counter import count_launches
 
 pytestmark = pytest.mark.filterwarnings("error:.*gf.explain")
 

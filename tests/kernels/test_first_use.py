@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import graphormer_fast as gf
-from graphormer_fast.ops import attention, chooser, first_use
+from graphormer_fast.ops import chooser, first_use
+from graphormer_fast.ops.attention import op as attention
 from helpers import assert_close, random_graphs, tiny_config
 
 pytest.importorskip("triton")
@@ -101,4 +102,4 @@ def test_an_old_triton(monkeypatch):
         gf.attention(*operands(), BATCH, backend="triton")
     with torch._subclasses.FakeTensorMode(), pytest.warns(UserWarning, match="padded.*too old"):
         q = torch.empty(5, 2, 4, device="cuda")
-        assert chooser.choose_attention("auto", q, q, q, q, None, False).name == "padded"
+        assert attention.choose_attention("auto", q, q, q, q, None, False).name == "padded"

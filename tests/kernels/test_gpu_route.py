@@ -8,10 +8,12 @@ import torch
 from torch import nn
 
 import graphormer_fast as gf
-from graphormer_fast.benchmark.launches import count_launches
-from graphormer_fast.ops import chooser, first_use, layer_run, steps
+from graphormer_fast.ops import chooser, first_use
+from graphormer_fast.ops.layer import fused as layer_run
+from graphormer_fast.ops.layer import steps
 from graphormer_fast.reference.dropout import drop_rows
 from helpers import assert_close, assert_gradients_close, random_graphs, tiny_model
+from launch_counter import count_launches
 
 pytest.importorskip("triton")
 

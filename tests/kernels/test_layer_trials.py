@@ -6,15 +6,15 @@ import pytest
 import torch
 
 import graphormer_fast as gf
-from graphormer_fast.benchmark.launches import count_launches
 from graphormer_fast.ops import chooser, first_use
-from graphormer_fast.ops.layer_run import RUN
+from graphormer_fast.ops.layer.fused import RUN
 from helpers import assert_close, random_graphs, tiny_model
+from launch_counter import count_launches
 
 pytest.importorskip("triton")
 
 from graphormer_fast.kernels import embedding, rowwise, table
-from graphormer_fast.ops import layer_triton
+from graphormer_fast.ops.layer import triton as layer_triton
 from graphormer_fast.ops.trials import Source
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
@@ -26,11 +26,11 @@ PAIRS = F32, torch.uint16, False
     "trial, variant",
     [
         (
-            "layer_triton:trial",
+            "layer.triton:trial",
             (F32, 16, True, F32, None, 24, 1, False, "relu", "000", "0111", *PAIRS, True),
         ),
         (
-            "layer_triton:trial",
+            "layer.triton:trial",
             (BF16, 16, True, BF16, F16, 24, 1, True, "gelu", "111", "1111", *PAIRS, True),
         ),
         ("steps_triton:add_norm_trial", (BF16, 24, True, True, BF16, F32, F32)),

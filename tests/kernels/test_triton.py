@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 import graphormer_fast as gf
 from graphormer_fast.layout import PairLayout
-from graphormer_fast.ops.attention import ATTENTION, Attention
+from graphormer_fast.ops.attention.op import ATTENTION, Attention
 from graphormer_fast.selfcheck import error_ratios, random_problem, step_ratios
 from helpers import assert_close, assert_gradients_close, path_graph, random_graphs, tiny_model
 

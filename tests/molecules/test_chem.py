@@ -3,7 +3,7 @@ import pytest
 
 import graphormer_fast as gf
 from graphormer_fast.molecules import chem
-from graphormer_fast.molecules.files import example_molecules
+from graphormer_fast.molecules.io.files import example_molecules
 
 Chem = pytest.importorskip("rdkit.Chem")
 

@@ -8,9 +8,9 @@ import tracemalloc
 
 import pytest
 
-from graphormer_fast.molecules.files import MoleculeFile
-from graphormer_fast.molecules.formats import sdf, table
-from graphormer_fast.molecules.formats.text import LINE_LIMIT
+from graphormer_fast.molecules.io import sdf, table
+from graphormer_fast.molecules.io.files import MoleculeFile
+from graphormer_fast.molecules.io.text import LINE_LIMIT
 
 Chem = pytest.importorskip("rdkit.Chem")
 

@@ -6,7 +6,7 @@ import torch
 import graphormer_fast as gf
 from graphormer_fast._native import C
 from graphormer_fast.layout import PairLayout
-from graphormer_fast.ops.attention import attend
+from graphormer_fast.ops.attention.op import attend
 from graphormer_fast.selfcheck import FP32_NOISE, error_ratios, random_problem
 
 pytestmark = pytest.mark.usefixtures("poisoned_buffers", "attention_kernel")

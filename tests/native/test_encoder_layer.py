@@ -7,7 +7,7 @@ import torch
 
 import graphormer_fast as gf
 from graphormer_fast._native import C
-from graphormer_fast.ops import steps
+from graphormer_fast.ops.layer import steps
 from helpers import assert_close, assert_gradients_close, random_graph, random_graphs, tiny_model
 
 pytestmark = pytest.mark.usefixtures("poisoned_buffers")

@@ -15,7 +15,8 @@ import graphormer_fast as gf
 from graphormer_fast._native import C
 from graphormer_fast.frozen.layers import as_fields
 from graphormer_fast.frozen.weights import pack_model
-from graphormer_fast.ops import layer_cpu, layer_run
+from graphormer_fast.ops.layer import cpu as layer_cpu
+from graphormer_fast.ops.layer import fused as layer_run
 from helpers import random_graphs, tiny_model
 
 hypothesis = pytest.importorskip("hypothesis")

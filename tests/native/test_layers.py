@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from graphormer_fast.ops import steps
 from graphormer_fast.ops.description import describe_affine, describe_norm
+from graphormer_fast.ops.layer import steps
 from graphormer_fast.ops.linear import LINEAR, Linear
 from helpers import assert_close
 

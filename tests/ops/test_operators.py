@@ -5,7 +5,7 @@ import torch
 
 import graphormer_fast as gf
 from graphormer_fast.ops.add_norm import ADD_NORM, AddNorm
-from graphormer_fast.ops.attention import ATTENTION, Attention
+from graphormer_fast.ops.attention.op import ATTENTION, Attention
 from graphormer_fast.ops.gelu import GELU, Gelu
 from graphormer_fast.ops.linear import LINEAR, Linear
 from helpers import assert_close, random_graphs, tiny_config, tiny_model

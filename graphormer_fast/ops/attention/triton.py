@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels import launch
-from .attention import ATTENTION, Attention
-from .op import Kernel, Op
-from .trials import TOKENS, Source
+from ...kernels import launch
+from ..op import Kernel, Op
+from ..trials import TOKENS, Source
+from .op import ATTENTION, Attention
 
 
 def _forward(inputs: Attention, keep: bool) -> Sequence[Tensor]:

@@ -1,4 +1,4 @@
-"""Modules that have moved. Users' scripts and pickles still name them by their old paths."""
+"""Opens what earlier releases stored: their pickles name modules that have since moved."""
 
 import sys
 from importlib import import_module
@@ -8,14 +8,8 @@ from types import ModuleType
 from typing import Any
 
 MOVED = {
-    "chem": "molecules.chem",
-    "collation": "data.collation",
     "compat.acceleration": "hosts.released",
     "compat.encoders": "hosts.released",
-    "dialects": "data.dialects",
-    "graphs": "data.graphs",
-    "molecule_files": "molecules.files",
-    "ops.packed": "ops.attention",
     "sampler": "data.sampler",
 }
 

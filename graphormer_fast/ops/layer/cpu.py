@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._native import C
-from ..layout import PairLayout
-from . import layer_run, steps
-from .arrays import array, empty
-from .chooser import cpu_layer_products, is_narrow
-from .description import Layer
-from .layer_run import Run
-from .op import Kernel, Op
+from ..._native import C
+from ...layout import PairLayout
+from ..arrays import array, empty
+from ..chooser import cpu_layer_products, is_narrow
+from ..description import Layer
+from ..op import Kernel, Op
+from . import fused, steps
+from .fused import Run
 
 # So many tokens' kept floats fill whole cache lines, whatever the layer.
 _TOKEN_STEP = 8
@@ -99,7 +99,7 @@ def _backward(
 CPU_RUN = Op(
     "cpu_layers",
     Run,
-    plain=layer_run.plain,
+    plain=fused.plain,
     shapes=_shapes,
     kernels={"cpu": Kernel(_forward, _backward)},
 )
@@ -112,14 +112,13 @@ def run(
     layout: PairLayout,
     backend: str,
     rows: Tensor | None,
-    every: bool,
-) -> list[Tensor]:
+) -> Tensor:
     """As `stack.run_layers`."""
     fits = rows is None or (
         rows.dtype is torch.int64 and rows.dim() == 1 and 0 < rows.shape[0] <= x.shape[0]
     )
     # A run holds all its states until its weights' gradients are complete, so wide layers go alone.
-    alone = every or not all(map(is_narrow, layers))
-    runs = layer_run.runs_of(layers, cpu_layer_products, alone)
-    states = layer_run.apply(CPU_RUN, "cpu", runs, x, table, layout, rows if fits else None, every)
-    return states if fits else [*states[:-1], steps.select(states[-1], rows)]
+    alone = not all(map(is_narrow, layers))
+    runs = fused.runs_of(layers, cpu_layer_products, alone)
+    x = fused.apply(CPU_RUN, "cpu", runs, x, table, layout, rows if fits else None)
+    return x if fits else steps.select(x, rows)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._native import C
-from .arrays import array, empty, settings
-from .attention import Attention
-from .op import Kernel
+from ..._native import C
+from ..arrays import array, empty, settings
+from ..op import Kernel
+from .op import Attention
 
 
 def _as(x: Tensor, dtype: torch.dtype) -> Tensor:

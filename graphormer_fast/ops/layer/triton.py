@@ -1,4 +1,4 @@
-"""The kernel of `layer_run.RUN`."""
+"""The kernel of `fused.RUN`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels import launch, layers
-from ..kernels.run import Kept, Parameters, Settings
-from .layer_run import RUN, Run
-from .op import Kernel
-from .trials import TOKENS, Source
+from ...kernels import launch, layers
+from ...kernels.run import Kept, Parameters, Settings
+from ..op import Kernel
+from ..trials import TOKENS, Source
+from .fused import RUN, Run
 
 
 def _arguments(i: Run) -> tuple[Tensor, list[Parameters], launch.Pairs, Any, Any, Settings]:

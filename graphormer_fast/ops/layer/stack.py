@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..layout import PairLayout
-from . import layer_cpu, layer_run, steps
-from .chooser import choose_layer
-from .description import Layer
+from ...layout import PairLayout
+from ..chooser import choose_layer
+from ..description import Layer
+from . import cpu, fused, steps
 
-_RUNNERS = {"cpu": layer_cpu.run, "triton": layer_run.run, "steps": steps.run}
+_RUNNERS = {"cpu": cpu.run, "triton": fused.run, "steps": steps.run}
 
 
 def run_layers(
@@ -19,14 +19,12 @@ def run_layers(
     layout: PairLayout,
     backend: str,
     rows: Tensor | None = None,
-    every: bool = False,
-) -> list[Tensor]:
-    """The last layer's output, or with `every` all layers', each of which feeds the next.
+) -> Tensor:
+    """The last layer's output.
 
     x is [tokens, width]. With `rows`, the last output holds those tokens alone. Neighbours on
     one route go to it together, so that it can prepare their weights and the table once.
     """
-    states: list[Tensor] = []
     begin = 0
     while begin < len(layers):
         route, end = choose_layer(backend, layers[begin], x, table, layout).name, begin + 1
@@ -38,6 +36,6 @@ def run_layers(
         ):
             end += 1
         own_rows = rows if end == len(layers) else None
-        found = _RUNNERS[route](list(layers[begin:end]), x, table, layout, backend, own_rows, every)
-        states, x, begin = states + found if every else found, found[-1], end
-    return states
+        x = _RUNNERS[route](list(layers[begin:end]), x, table, layout, backend, own_rows)
+        begin = end
+    return x

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..layout import PairLayout
-from .attention import ATTENTION, Attention, check_operands, run, settle
-from .op import Kernel, Op
+from ...layout import PairLayout
+from ..op import Kernel, Op
+from .op import ATTENTION, Attention, check_operands, run, settle
 
 
 def _ranges(starts: Tensor, counts: Tensor, total: int) -> Tensor:

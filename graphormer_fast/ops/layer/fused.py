@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.run import Kept, Parameters, Settings
-from ..layout import PairLayout
+from ...kernels.run import Kept, Parameters, Settings
+from ...layout import PairLayout
+from ..attention.op import draw_seed
+from ..chooser import autocast_dtype
+from ..description import Affine, Layer, Norm, SelfAttention
+from ..op import Op
 from . import steps
-from .attention import draw_seed
-from .chooser import autocast_dtype
-from .description import Affine, Layer, Norm, SelfAttention
-from .op import Op
 
 # A run's gradients appear together. Short runs let other processes' all-reduce start early.
 _DISTRIBUTED_RUN = 4
@@ -114,7 +114,7 @@ def _shapes(i: Run, keep: bool) -> list[Tensor]:
     return [i.x.new_empty((rows, i.x.shape[1])), *kept]
 
 
-RUN = Op("layers", Run, plain=plain, shapes=_shapes, kernels={"triton": "ops.layer_triton:KERNEL"})
+RUN = Op("layers", Run, plain=plain, shapes=_shapes, kernels={"triton": "ops.layer.triton:KERNEL"})
 
 
 def _longest_run(layers: int) -> int:
@@ -146,18 +146,15 @@ def apply(
     table: Tensor,
     layout: PairLayout,
     rows: Tensor | None,
-    every: bool,
-) -> list[Tensor]:
-    """The last run's result, or `every` run's."""
-    states: list[Tensor] = []
+) -> Tensor:
+    """The last run's result."""
     for index, (settings, members) in enumerate(runs, 1):
         drops = settings.attention_dropout or settings.dropout or settings.activation_dropout
         seeds = draw_seed(x.device, len(members), 4) if drops else None
         parameters = [p for member in members for p in member if p is not None]
         own_rows, present = rows if index == len(runs) else None, members[0].flags()
         x = op(Run(x, table, layout, own_rows, seeds, settings, present, parameters), route)
-        states = [*states, x] if every else [x]
-    return states
+    return x
 
 
 def run(
@@ -167,10 +164,9 @@ def run(
     layout: PairLayout,
     backend: str,
     rows: Tensor | None,
-    every: bool,
-) -> list[Tensor]:
+) -> Tensor:
     """As `stack.run_layers`, in Triton. Under autocast, the residual is fp32."""
     half = autocast_dtype(x.device.type)
     x, dtype = (x, x.dtype) if half is None else (x.float(), half)
-    runs = runs_of(layers, lambda _: dtype, every)
-    return apply(RUN, "triton", runs, x, table, layout, rows, every)
+    runs = runs_of(layers, lambda _: dtype, False)
+    return apply(RUN, "triton", runs, x, table, layout, rows)

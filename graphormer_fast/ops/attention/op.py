@@ -6,13 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..batch import GraphBatch, check_is_batch
-from ..layout import PairLayout
-from ..limits import MAX_HEAD_DIM
-from ..reference.attention import packed_attention
-from .attention_padded import padded_attention
-from .chooser import autocast_dtype, choose_attention
-from .op import Op
+from ...batch import GraphBatch, check_is_batch
+from ...layout import PairLayout
+from ...limits import MAX_HEAD_DIM
+from ...reference.attention import packed_attention
+from ..chooser import autocast_dtype
+from ..op import Op
+from .padded import padded_attention
+from .route import choose_attention
 
 
 class Attention(NamedTuple):
@@ -43,7 +44,7 @@ ATTENTION = Op(
     Attention,
     plain=_plain,
     shapes=_shapes,
-    kernels={"cpu": "ops.attention_cpu:KERNEL", "triton": "ops.attention_triton:KERNEL"},
+    kernels={"cpu": "ops.attention.cpu:KERNEL", "triton": "ops.attention.triton:KERNEL"},
     needs_result=True,
 )
 

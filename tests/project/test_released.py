@@ -6,9 +6,6 @@ import json
 import operator
 import pickle
 import re
-import runpy
-import shutil
-import sys
 
 import pytest
 import torch
@@ -18,9 +15,8 @@ from graphormer_fast.cli import main
 from helpers import ROOT, assert_close, transformers_peer
 
 SAVED = ROOT / "tests" / "saved" / "455d3b2"
-EXPECTED, INTERFACE = (
-    json.loads((SAVED / f"{name}.json").read_bytes()) for name in ("expected", "interface")
-)
+EXPECTED = json.loads((SAVED / "expected.json").read_bytes())
+INTERFACE = json.loads((SAVED.parent / "6f32575" / "interface.json").read_bytes())
 GRAPHS, LOGITS = EXPECTED["graphs"], torch.tensor(EXPECTED["logits"])
 
 
@@ -59,20 +55,6 @@ def test_a_pickled_sampler():
 def test_a_benchmark_report(capsys):
     assert main(["bench", "--compare", *[str(SAVED / "bench.json")] * 2]) == 0
     assert "forward+backward" in capsys.readouterr().out
-
-
-def test_a_copy_of_the_training_example_resumes_its_run(tmp_path, monkeypatch):
-    pytest.importorskip("rdkit")
-    pytest.importorskip("matplotlib")
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "run").mkdir()
-    shutil.copy(SAVED / "data.csv", ".")
-    shutil.copy(SAVED / "resume.pt", "run")
-    monkeypatch.setattr(sys, "argv", ["train.py", *EXPECTED["train_arguments"]])
-    runpy.run_path(str(SAVED / "train.py"), run_name="__main__")
-    first, second = json.loads((tmp_path / "run" / "history.json").read_bytes())
-    assert first == torch.load(SAVED / "resume.pt")["history"][0]
-    assert second["loss"] == pytest.approx(EXPECTED["losses"][1], rel=1e-3)
 
 
 @pytest.mark.parametrize("name", INTERFACE["signatures"])

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..layout import PairLayout
+from ...layout import PairLayout
 
 # The memory-efficient kernel takes multiples of this as head dims.
 _DIM_STEP = 8

@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..layout import PairLayout
-from ..reference.attention import mix_values, pair_weights
-from .add_norm import ADD_NORM, AddNorm
-from .attention import attend, check_operands, draw_seed
-from .chooser import choose_add_norm, choose_gelu, choose_linear, drops_in_torch
-from .description import ACTIVATIONS, Affine, Called, Layer, Norm, SelfAttention
-from .gelu import GELU, Gelu
-from .linear import LINEAR, Linear
+from ...layout import PairLayout
+from ...reference.attention import mix_values, pair_weights
+from ..add_norm import ADD_NORM, AddNorm
+from ..attention.op import attend, check_operands, draw_seed
+from ..chooser import choose_add_norm, choose_gelu, choose_linear, drops_in_torch
+from ..description import ACTIVATIONS, Affine, Called, Layer, Norm, SelfAttention
+from ..gelu import GELU, Gelu
+from ..linear import LINEAR, Linear
 
 
 def draw_seeds(layer: Layer, device: torch.device) -> Tensor | None:
@@ -134,12 +134,9 @@ def run(
     layout: PairLayout,
     backend: str,
     rows: Tensor | None,
-    every: bool,
-) -> list[Tensor]:
+) -> Tensor:
     """As `stack.run_layers`."""
-    states: list[Tensor] = []
     for depth, layer in enumerate(layers, 1):
         own_rows = rows if depth == len(layers) else None
         x = encoder_layer(layer, x, table, layout, backend, own_rows, draw_seeds(layer, x.device))
-        states = [*states, x] if every else [x]
-    return states
+    return x

@@ -13,18 +13,10 @@ from helpers import (
     as_fairseq_encoder,
     assert_close,
     golden_graphs,
+    run_snippets,
     tiny_model,
     transformers_peer,
 )
-
-
-def run_snippets(page, heading="", **names):
-    text = (ROOT / page).read_text(encoding="utf-8")
-    if heading:
-        text = text.split(f"\n## {heading}\n")[1].split("\n## ")[0]
-    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(code, names)
-    return names
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md"])

@@ -4,8 +4,8 @@ import dataclasses
 import importlib
 from typing import Any
 
-from ..config import GraphormerConfig
-from .workloads import Graph
+from ...config import GraphormerConfig
+from ..workloads import Graph
 
 
 def module(part: str) -> Any:

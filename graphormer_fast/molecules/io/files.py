@@ -6,13 +6,13 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from .chem import rdkit_chem
-from .formats.header import DELIMITERS, SEARCHED_LINES, find_header, number_columns
-from .formats.row import Row
-from .formats.sdf import SdfReader
-from .formats.smi import SmiReader
-from .formats.table import TableReader
-from .formats.text import Lines, format_suffix
+from ..chem import rdkit_chem
+from .header import DELIMITERS, SEARCHED_LINES, find_header, number_columns
+from .row import Row
+from .sdf import SdfReader
+from .smi import SmiReader
+from .table import TableReader
+from .text import Lines, format_suffix
 
 SDF_SUFFIXES = (".sdf", ".sd", ".mol")
 SMI_SUFFIXES = (".smi", ".smiles", ".cxsmi", ".cxsmiles", ".ism", ".can")

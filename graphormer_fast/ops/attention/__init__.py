@@ -1,0 +1,1 @@
+"""Attention with a bias per pair, over packed graphs or padded tensors."""

@@ -1,0 +1,1 @@
+"""The encoder layer: as one fused operator, or step by step."""
