@@ -11,7 +11,7 @@ from .batch import GraphBatch, check_batch
 from .config import GraphormerConfig
 from .dialects import DIALECTS
 from .ops.attention.op import check_table
-from .ops.chooser import Route, choose, choose_layer
+from .ops.chooser import Route, choose
 from .ops.description import (
     ACTIVATIONS,
     Called,
@@ -25,6 +25,7 @@ from .ops.description import (
     name_within,
 )
 from .ops.layer import steps
+from .ops.layer.route import choose_layer
 from .ops.layer.stack import run_layers
 
 INIT_STD = 0.02
@@ -153,10 +154,10 @@ class MultiheadAttention(nn.Module):
 
     def describe(self) -> SelfAttention:
         return describe_attention(
-            q=_part(self, "q_proj"),
-            k=_part(self, "k_proj"),
-            v=_part(self, "v_proj"),
-            out=_part(self, "out_proj"),
+            q_proj=_part(self, "q_proj"),
+            k_proj=_part(self, "k_proj"),
+            v_proj=_part(self, "v_proj"),
+            out_proj=_part(self, "out_proj"),
             dropout=_part(self, "dropout_module"),
             heads=self.num_heads,
             scale=self.scaling,
@@ -212,11 +213,11 @@ class GraphormerGraphEncoderLayer(nn.Module):
         edit = edit_of(attention, MultiheadAttention)
         return describe_layer(
             attention=Called(attention, edit) if edit else attention.describe(),
-            attention_norm=_part(self, "self_attn_layer_norm"),
-            expand=_part(self, "fc1"),
+            attn_norm=_part(self, "self_attn_layer_norm"),
+            fc1=_part(self, "fc1"),
             activation=_part(self, "activation_fn"),
             activation_dropout=_part(self, "activation_dropout_module"),
-            contract=_part(self, "fc2"),
+            fc2=_part(self, "fc2"),
             ffn_norm=_part(self, "final_layer_norm"),
             dropout=_part(self, "dropout_module"),
             pre_norm=self.pre_layernorm,
@@ -226,7 +227,7 @@ class GraphormerGraphEncoderLayer(nn.Module):
         layer: Any = self.describe()
         if edits := _edits(self, layer):
             return [("", Route("steps", edits))]
-        x = layer.attention_norm.weight[None].detach()
+        x = layer.attn_norm.weight[None].detach()
         table = x.detach().requires_grad_(torch.is_grad_enabled() and not x.is_inference())
         return [("", choose_layer(backend, layer, x, table))]
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._native import C
-from ..ops.description import Affine, Norm
+from ..ops.description import LinearWeights, Norm
 from .packing import Packed, pack, pad
 
 NO_GRADIENTS = "a frozen model has no gradients; train the model and freeze again"
@@ -43,7 +43,7 @@ def copied_norm(norm: Norm) -> Norm:
     return Norm(copied(norm.weight), copied(norm.bias), norm.eps)
 
 
-def copied_affine(affine: Affine) -> tuple[Tensor, Tensor]:
+def copied_linear(affine: LinearWeights) -> tuple[Tensor, Tensor]:
     weight = copied(affine.weight)
     return weight, weight.new_zeros(len(weight)) if affine.bias is None else copied(affine.bias)
 
@@ -62,8 +62,10 @@ def as_fields(value: Any) -> Any:
 def pack_layer(layer: Any, format: str) -> PackedLayer:
     """Takes a `Layer` without called parts, and leaves its dropouts out."""
     attention, heads = layer.attention, layer.attention.heads
-    q, k, v, merge = map(copied_affine, (attention.q, attention.k, attention.v, attention.out))
-    width = len(layer.attention_norm.weight)
+    q, k, v, merge = map(
+        copied_linear, (attention.q_proj, attention.k_proj, attention.v_proj, attention.out_proj)
+    )
+    width = len(layer.attn_norm.weight)
     if any(weight.shape != (width, width) for weight, _ in (q, k, v, merge)) or width % heads:
         raise ValueError(f"cannot freeze: attention must be {width} wide, like its layer")
 
@@ -79,12 +81,12 @@ def pack_layer(layer: Any, format: str) -> PackedLayer:
         heads=heads,
         dim=width // heads,
         group=group,
-        hidden=len(layer.expand.weight),
+        hidden=len(layer.fc1.weight),
         project=pack(weight, bias, format),
         merge=pack(merge[0][:, order], merge[1], format),
-        expand=pack(*copied_affine(layer.expand), format),
-        contract=pack(*copied_affine(layer.contract), format),
-        first_norm=copied_norm(layer.attention_norm),
+        expand=pack(*copied_linear(layer.fc1), format),
+        contract=pack(*copied_linear(layer.fc2), format),
+        first_norm=copied_norm(layer.attn_norm),
         second_norm=copied_norm(layer.ffn_norm),
         activation=layer.activation,
         pre_norm=layer.pre_norm,

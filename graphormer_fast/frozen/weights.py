@@ -15,13 +15,13 @@ from ..ops.description import (
     Norm,
     called_parts,
     describe_activation,
-    describe_affine,
+    describe_linear,
     describe_norm,
     describe_rate,
     edit_of,
     hook_on,
 )
-from .layers import PackedLayer, copied, copied_affine, copied_norm, pack_layer, refusal
+from .layers import PackedLayer, copied, copied_linear, copied_norm, pack_layer, refusal
 from .packing import Packed, pack
 
 _HOMES = {kind.__module__ for kind in (Graphormer, GraphormerGraphEncoderLayer, nn.Module)}
@@ -91,7 +91,7 @@ class _Reader:
         return copied_norm(self.part(module, describe_norm))
 
     def affine(self, module: Any) -> tuple[Tensor, Tensor]:
-        return copied_affine(self.part(module, describe_affine))
+        return copied_linear(self.part(module, describe_linear))
 
     def layer(self, module: Any, format: str) -> PackedLayer:
         if reason := edit_of(module, GraphormerGraphEncoderLayer):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..ops.description import ACTIVATIONS, Affine, Layer, Norm, SelfAttention
+from ..ops.description import ACTIVATIONS, Layer, LinearWeights, Norm, SelfAttention
 from .calls import Declined
 from .program import Apply, Attend, Output, Program, Rows, Side
 
@@ -52,7 +52,7 @@ class _Matcher:
         args: Any = (*self.expect(rows, "linear").args, None)
         x, weight, bias = args[:3]
         weights: Any = _Weight(weight, part), bias and _Weight(bias, part)
-        return x, Affine(*weights)
+        return x, LinearWeights(*weights)
 
     def norm(self, rows: Rows) -> tuple[Rows, Any]:
         args: Any = self.expect(rows, "layer_norm").args
@@ -120,11 +120,11 @@ def sketch_layer(program: Program) -> Layer:
         attention=SelfAttention(
             q, k, v, out_projection, float(attend.dropout_p), attend.heads, float(attend.scale)
         ),
-        attention_norm=attention_norm or middle_norm,
-        expand=expand,
+        attn_norm=attention_norm or middle_norm,
+        fc1=expand,
         activation=activation,
         activation_dropout=hidden_rate,
-        contract=contract,
+        fc2=contract,
         ffn_norm=ffn_norm or last_norm,
         dropout=rate,
         pre_norm=is_pre,
@@ -139,8 +139,8 @@ def with_weights(sketch: Any, operand: Callable[[Side], Tensor], dropout: bool) 
             return None
         return operand(part.side) if part.rows is None else part.rows.take(operand(part.side), 0)
 
-    def affine(part: Any) -> Affine:
-        return Affine(weight(part.weight), weight(part.bias))
+    def affine(part: Any) -> LinearWeights:
+        return LinearWeights(weight(part.weight), weight(part.bias))
 
     def norm(part: Any) -> Norm:
         return Norm(weight(part.weight), weight(part.bias), part.eps)
@@ -151,11 +151,11 @@ def with_weights(sketch: Any, operand: Callable[[Side], Tensor], dropout: bool) 
         attention=SelfAttention(
             q, k, v, out, attention.dropout * dropout, attention.heads, attention.scale
         ),
-        attention_norm=norm(sketch.attention_norm),
-        expand=affine(sketch.expand),
+        attn_norm=norm(sketch.attn_norm),
+        fc1=affine(sketch.fc1),
         activation=sketch.activation,
         activation_dropout=sketch.activation_dropout * dropout,
-        contract=affine(sketch.contract),
+        fc2=affine(sketch.fc2),
         ffn_norm=norm(sketch.ffn_norm),
         dropout=sketch.dropout * dropout,
         pre_norm=sketch.pre_norm,

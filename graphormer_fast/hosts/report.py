@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from ..ops.chooser import Route, choose, choose_layer
+from ..ops.chooser import Route, choose
 from ..ops.description import hook_on
+from ..ops.layer.route import choose_layer
 from .axes import PROBE
 from .calls import Declined
 from .fingerprint import fingerprint

@@ -11,18 +11,16 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from .._native import C
-from ..kernels.run import ACTIVATIONS, WIDEST
+from ..kernels.run import WIDEST
 from ..layout import PairLayout
-from ..limits import MAX_HEAD_DIM
 from . import first_use
-from .description import PLAIN_TENSORS, Affine, Called, Layer, Norm, called_parts
+from .description import PLAIN_TENSORS, Called, LinearWeights, Norm
 
 BACKENDS = ("auto", "cpu", "triton", "padded", "reference")
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # The lookups' gradient scans all tokens or relations in each program. Beyond this, torch's sorts.
 MOST_LOOKUPS = 1 << 16
 
-_CPU_ACTIVATIONS = ("gelu", "relu")
 _warned: set[str] = set()
 _warned_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -98,11 +96,11 @@ def ids_variant(layout: PairLayout | None) -> tuple[torch.dtype, bool]:
 
 
 @torch.compiler.assume_constant_result
-def _linear_is_faster(inputs: int, outputs: int, format: str = "fp32") -> bool:
+def linear_is_faster(inputs: int, outputs: int, format: str = "fp32") -> bool:
     return C.linear_is_faster(inputs, outputs, format)
 
 
-def choose_linear(backend: str, x: Tensor, affine: Affine) -> Route:
+def choose_linear(backend: str, x: Tensor, affine: LinearWeights) -> Route:
     weight = affine.weight
     route = choose(backend, x)
     if route.name != "cpu":
@@ -110,12 +108,12 @@ def choose_linear(backend: str, x: Tensor, affine: Affine) -> Route:
     if autocast_dtype("cpu") or not (x.dtype is weight.dtype is torch.float32 and weight.is_cpu):
         return Route("reference", "the C++ product takes fp32 alone")
     outputs, inputs = map(operator.index, weight.shape)  # constants, also for the compiler
-    if x.dim() != 2 or not x.shape[0] or not _linear_is_faster(inputs, outputs):
+    if x.dim() != 2 or not x.shape[0] or not linear_is_faster(inputs, outputs):
         return Route("reference", f"torch's own product is as fast for {inputs} x {outputs}")
     return route
 
 
-def _checked(route: Route, backend: str, trial: str, operands: list[Tensor], *rest: Any) -> Route:
+def checked(route: Route, backend: str, trial: str, operands: list[Tensor], *rest: Any) -> Route:
     """A trial begins with the first operand's dtype and width, and whether gradients are due."""
     x, grad = operands[0], torch.is_grad_enabled() and any(x.requires_grad for x in operands)
     variant = (x.dtype, x.shape[-1], grad, *rest)
@@ -143,7 +141,7 @@ def choose_add_norm(
             return Route("reference", "the norm differs in shape, dtype or device")
     operands = [residual, branch, *vectors]
     dtypes = [x.dtype for x in operands[1:]]
-    return _checked(route, backend, "steps_triton:add_norm_trial", operands, drops, *dtypes)
+    return checked(route, backend, "steps_triton:add_norm_trial", operands, drops, *dtypes)
 
 
 def choose_gelu(backend: str, x: Tensor, drops: bool) -> Route:
@@ -152,7 +150,7 @@ def choose_gelu(backend: str, x: Tensor, drops: bool) -> Route:
         return route
     if x.dim() != 2:
         return Route("reference", "Triton's GELU takes rows")
-    return _checked(route, backend, "steps_triton:gelu_trial", [x], drops)
+    return checked(route, backend, "steps_triton:gelu_trial", [x], drops)
 
 
 def choose_lookups(
@@ -184,146 +182,7 @@ def choose_lookups(
     if items > MOST_LOOKUPS and torch.is_grad_enabled():
         return Route("reference", f"our gradient's scan is meant for up to {MOST_LOOKUPS} rows")
     trial = f"encodings_triton:{kind}_trial"
-    return _checked(route, backend, trial, tables, features, hop_weights is not None)
-
-
-def _misfit(layer: Any, x: Tensor, activations: tuple[str, ...]) -> str:
-    """Why a layer without called parts is not of the form that the whole-layer kernels have."""
-    attention, width = layer.attention, x.shape[-1]
-    if layer.activation not in activations:
-        return f"the whole-layer kernels have no {layer.activation}"
-    if isinstance(attention.scale, Tensor):
-        return "attention's scale is a tensor"
-    projections = (attention.q, attention.k, attention.v, attention.out)
-    if any(affine.weight.shape != (width, width) for affine in projections):
-        return "attention has another width than the layer"
-    dtype, device = attention.q.weight.dtype, x.device
-    for part in (*projections, layer.expand, layer.contract, layer.attention_norm, layer.ffn_norm):
-        if part.weight.dtype is not dtype or part.weight.device != device:
-            return "the weights differ in dtype or device"
-    return ""
-
-
-@torch.compiler.assume_constant_result
-def _fp32_beats(dtype: torch.dtype, inputs: int, outputs: int) -> bool:
-    """Whether the C++ layer beats torch's products in autocast's dtype. On x86 those are slower
-    than fp32 without instructions of their own, and for a narrow layer the casts cost more."""
-    if C.linear_is_narrow(inputs, outputs):
-        return C.linear_is_faster(inputs, outputs)
-    native = dtype is torch.bfloat16 and C.has_dot_instruction("bf16")
-    return C.active_isa().startswith("avx") and not native
-
-
-@torch.compiler.assume_constant_result
-def _is_narrow(inputs: int, outputs: int) -> bool:
-    return C.linear_is_narrow(inputs, outputs)
-
-
-def is_narrow(layer: Any) -> bool:
-    hidden, width = map(operator.index, layer.expand.weight.shape)
-    return _is_narrow(width, hidden)
-
-
-def cpu_layer_products(layer: Any) -> torch.dtype:
-    hidden, width = map(operator.index, layer.expand.weight.shape)
-    wanted = autocast_dtype("cpu") is torch.bfloat16
-    return torch.bfloat16 if wanted and _linear_is_faster(width, hidden, "bf16") else torch.float32
-
-
-def _cpu_layer_obstacle(layer: Any, x: Tensor, table: Tensor) -> str:
-    weight = layer.expand.weight
-    if not x.dtype is table.dtype is weight.dtype is torch.float32:
-        return "the C++ layer takes fp32 alone"
-    hidden, width = map(operator.index, weight.shape)
-    if x.dim() != 2 or not x.shape[0] or width % C.PANEL or hidden % C.PANEL:
-        return f"the C++ layer needs tokens, and widths that are multiples of {C.PANEL}"
-    if half := autocast_dtype("cpu"):
-        wins = cpu_layer_products(layer) is torch.bfloat16 or _fp32_beats(half, width, hidden)
-        return "" if wins else f"torch's {half} products are faster"
-    if _linear_is_faster(width, hidden):
-        return ""
-    return f"torch's own product is as fast for {width} x {hidden}"
-
-
-def _triton_layer_obstacle(layer: Any, x: Tensor, table: Tensor) -> str:
-    """The kernels trust shapes, so whatever torch would broadcast or refuse goes step by step."""
-    q, k, v, out, _, heads, _ = layer.attention
-    hidden, width = layer.expand.weight.shape[0], x.shape[-1]
-    dtype, device = q.weight.dtype, x.device
-    if width > WIDEST:
-        return f"Triton's LayerNorm takes widths up to {WIDEST}"
-    if dtype is not x.dtype and not (autocast_dtype(device.type) and dtype in KERNEL_DTYPES):
-        return "the weights and the states differ in dtype"
-    if not (q.bias is None) == (k.bias is None) == (v.bias is None):
-        return "some of q, k and v have a bias, and some have none"
-    first, second = layer.attention_norm, layer.ffn_norm
-    vectors = (q.bias, k.bias, v.bias, out.bias, layer.contract.bias, *first[:2], *second[:2])
-    for vector, size in [(layer.expand.bias, hidden), *[(vector, width) for vector in vectors]]:
-        if vector is not None and not (
-            vector.shape == (size,)
-            and vector.dtype is dtype
-            and vector.device == device
-            and vector.is_contiguous()
-        ):
-            return "a bias or a norm differs in shape, dtype or device"
-    fits = (
-        x.dim() == 2
-        and (layer.expand.weight.shape, layer.contract.weight.shape)
-        == ((hidden, width), (width, hidden))
-        and width % heads == 0
-        and width // heads <= MAX_HEAD_DIM
-        and table.device == device
-        and table.dtype in KERNEL_DTYPES
-    )
-    return "" if fits else "the shapes or the table are not those of Triton's layer"
-
-
-def _check_layer(
-    route: Route, layer: Any, x: Tensor, table: Tensor, layout: PairLayout | None
-) -> Route:
-    attention, weight = layer.attention, layer.expand.weight
-    rates = (attention.dropout, layer.dropout, layer.activation_dropout)
-    affines = (attention.q, attention.out, layer.expand, layer.contract)
-    return _checked(
-        route,
-        "auto",
-        "layer.triton:trial",
-        [x, table, *[affine.weight for affine in affines]],
-        weight.dtype,
-        autocast_dtype(weight.device.type),
-        weight.shape[0],
-        attention.heads,
-        layer.pre_norm,
-        layer.activation,
-        "".join(["1" if p else "0" for p in rates]),
-        "".join(["0" if affine.bias is None else "1" for affine in affines]),
-        table.dtype,
-        *ids_variant(layout),
-        torch.is_grad_enabled() and table.requires_grad,
-    )
-
-
-def choose_layer(
-    backend: str, layer: Layer, x: Tensor, table: Tensor, layout: PairLayout | None = None
-) -> Route:
-    """A backend's kernel for the whole layer, or "steps". Without a layout, for a usual one."""
-    called = called_parts(layer)
-    if called:
-        return Route("steps", "; ".join(f"{name} {part.reason}" for name, part in called))
-    route = choose(backend, x, table)
-    reason = route.reason or _misfit(
-        layer, x, ACTIVATIONS if route.name == "triton" else _CPU_ACTIVATIONS
-    )
-    if route.name == "cpu":
-        reason = reason or _cpu_layer_obstacle(layer, x, table)
-        if not reason and autocast_dtype("cpu"):
-            products = "bf16" if cpu_layer_products(layer) is torch.bfloat16 else "fp32"
-            return Route("cpu", f"products in {products}, all else in fp32")
-    if route.name == "triton":
-        reason = reason or _triton_layer_obstacle(layer, x, table)
-        if not reason and backend == "auto":
-            reason = _check_layer(route, layer, x, table, layout).reason
-    return Route("steps", reason) if reason else route
+    return checked(route, backend, trial, tables, features, hop_weights is not None)
 
 
 @torch.compiler.assume_constant_result

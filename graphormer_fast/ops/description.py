@@ -33,7 +33,7 @@ class Called(NamedTuple):
     reason: str
 
 
-class Affine(NamedTuple):
+class LinearWeights(NamedTuple):
     weight: Tensor
     """[outputs, inputs]"""
     bias: Tensor | None
@@ -57,10 +57,10 @@ class Rows(NamedTuple):
 
 
 class SelfAttention(NamedTuple):
-    q: Affine | Called
-    k: Affine | Called
-    v: Affine | Called
-    out: Affine | Called
+    q_proj: LinearWeights | Called
+    k_proj: LinearWeights | Called
+    v_proj: LinearWeights | Called
+    out_proj: LinearWeights | Called
     dropout: float | Called
     """If called, then on the weights, [pairs, heads]."""
     heads: int
@@ -71,11 +71,11 @@ class Layer(NamedTuple):
     """Rates are those in force: zero in eval mode."""
 
     attention: SelfAttention | Called
-    attention_norm: Norm | Called
-    expand: Affine | Called
+    attn_norm: Norm | Called
+    fc1: LinearWeights | Called
     activation: str | Called
     activation_dropout: float | Called
-    contract: Affine | Called
+    fc2: LinearWeights | Called
     ffn_norm: Norm | Called
     dropout: float | Called
     """On both branches, before they join the residual."""
@@ -170,7 +170,7 @@ def _odd_parameter(module: nn.Module, name: str, may_be_none: bool = False) -> s
     return None
 
 
-def describe_affine(module: Any) -> Affine | Called:
+def describe_linear(module: Any) -> LinearWeights | Called:
     reason = (
         edit_of(module, nn.Linear)
         or _odd_parameter(module, "weight")
@@ -178,7 +178,7 @@ def describe_affine(module: Any) -> Affine | Called:
     )
     if reason:
         return Called(module, reason)
-    return Affine(module._parameters["weight"], module._parameters["bias"])
+    return LinearWeights(module._parameters["weight"], module._parameters["bias"])
 
 
 def describe_norm(module: Any) -> Norm | Called:
@@ -235,13 +235,13 @@ def describe_activation(function: Any) -> str | Called:
 
 
 def describe_attention(
-    *, q: Any, k: Any, v: Any, out: Any, dropout: Any, heads: int, scale: float
+    *, q_proj: Any, k_proj: Any, v_proj: Any, out_proj: Any, dropout: Any, heads: int, scale: float
 ) -> SelfAttention:
     return SelfAttention(
-        q=describe_affine(q),
-        k=describe_affine(k),
-        v=describe_affine(v),
-        out=describe_affine(out),
+        q_proj=describe_linear(q_proj),
+        k_proj=describe_linear(k_proj),
+        v_proj=describe_linear(v_proj),
+        out_proj=describe_linear(out_proj),
         dropout=describe_rate(dropout),
         heads=heads,
         scale=scale,
@@ -251,11 +251,11 @@ def describe_attention(
 def describe_layer(
     *,
     attention: SelfAttention | Called,
-    attention_norm: Any,
-    expand: Any,
+    attn_norm: Any,
+    fc1: Any,
     activation: Any,
     activation_dropout: Any,
-    contract: Any,
+    fc2: Any,
     ffn_norm: Any,
     dropout: Any,
     pre_norm: bool,
@@ -263,11 +263,11 @@ def describe_layer(
     """Takes the modules by their roles, whatever their owner calls them."""
     return Layer(
         attention=attention,
-        attention_norm=describe_norm(attention_norm),
-        expand=describe_affine(expand),
+        attn_norm=describe_norm(attn_norm),
+        fc1=describe_linear(fc1),
         activation=describe_activation(activation),
         activation_dropout=describe_rate(activation_dropout),
-        contract=describe_affine(contract),
+        fc2=describe_linear(fc2),
         ffn_norm=describe_norm(ffn_norm),
         dropout=describe_rate(dropout),
         pre_norm=bool(pre_norm),

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from graphormer_fast.ops.description import describe_affine, describe_norm
+from graphormer_fast.ops.description import describe_linear, describe_norm
 from graphormer_fast.ops.layer import steps
 from graphormer_fast.ops.linear import LINEAR, Linear
 from helpers import assert_close
@@ -56,7 +56,7 @@ def test_hooked_and_odd_layers_run_their_own_forward():
     hooked, odd, x = nn.Linear(16, 16), nn.Linear(16, 5), torch.randn(3, 16)
     hooked.register_forward_hook(lambda module, inputs, out: out + 1)
     for module in (hooked, odd):
-        assert torch.equal(steps.linear(describe_affine(module), x, "auto"), module(x))
+        assert torch.equal(steps.linear(describe_linear(module), x, "auto"), module(x))
 
 
 @pytest.mark.parametrize("p", [0.0, 0.25])

@@ -9,11 +9,11 @@ from torch import Tensor
 from ..._native import C
 from ...layout import PairLayout
 from ..arrays import array, empty
-from ..chooser import cpu_layer_products, is_narrow
 from ..description import Layer
 from ..op import Kernel, Op
 from . import fused, steps
 from .fused import Run
+from .route import cpu_layer_products, is_narrow
 
 # So many tokens' kept floats fill whole cache lines, whatever the layer.
 _TOKEN_STEP = 8

@@ -11,7 +11,7 @@ from ...kernels.run import Kept, Parameters, Settings
 from ...layout import PairLayout
 from ..attention.op import draw_seed
 from ..chooser import autocast_dtype
-from ..description import Affine, Layer, Norm, SelfAttention
+from ..description import Layer, LinearWeights, Norm, SelfAttention
 from ..op import Op
 from . import steps
 
@@ -44,8 +44,8 @@ class Run(NamedTuple):
 
 def _split(layer: Any, dtype: torch.dtype) -> tuple[Parameters, Settings]:
     q, k, v, out, attention_dropout, heads, scale = layer.attention
-    expand, contract = layer.expand, layer.contract
-    first, second = layer.attention_norm, layer.ffn_norm
+    expand, contract = layer.fc1, layer.fc2
+    first, second = layer.attn_norm, layer.ffn_norm
     parameters = Parameters(
         q.weight,
         k.weight,
@@ -80,15 +80,17 @@ def _split(layer: Any, dtype: torch.dtype) -> tuple[Parameters, Settings]:
 
 def _join(p: Parameters, settings: Settings) -> Layer:
     """The inverse of `_split`."""
-    projections = map(Affine, (p.q, p.k, p.v, p.out), (p.q_bias, p.k_bias, p.v_bias, p.out_bias))
+    projections = map(
+        LinearWeights, (p.q, p.k, p.v, p.out), (p.q_bias, p.k_bias, p.v_bias, p.out_bias)
+    )
     q, k, v, out = projections
     return Layer(
         SelfAttention(q, k, v, out, settings.attention_dropout, settings.heads, settings.scale),
         Norm(p.attention_gain, p.attention_shift, settings.attention_epsilon),
-        Affine(p.expand, p.expand_bias),
+        LinearWeights(p.expand, p.expand_bias),
         settings.activation,
         settings.activation_dropout,
-        Affine(p.contract, p.contract_bias),
+        LinearWeights(p.contract, p.contract_bias),
         Norm(p.ffn_gain, p.ffn_shift, settings.ffn_epsilon),
         settings.dropout,
         settings.pre_norm,

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ...layout import PairLayout
-from ..chooser import choose_layer
 from ..description import Layer
 from . import cpu, fused, steps
+from .route import choose_layer
 
 _RUNNERS = {"cpu": cpu.run, "triton": fused.run, "steps": steps.run}
 

@@ -14,7 +14,7 @@ from ...reference.attention import mix_values, pair_weights
 from ..add_norm import ADD_NORM, AddNorm
 from ..attention.op import attend, check_operands, draw_seed
 from ..chooser import choose_add_norm, choose_gelu, choose_linear, drops_in_torch
-from ..description import ACTIVATIONS, Affine, Called, Layer, Norm, SelfAttention
+from ..description import ACTIVATIONS, Called, Layer, LinearWeights, Norm, SelfAttention
 from ..gelu import GELU, Gelu
 from ..linear import LINEAR, Linear
 
@@ -25,7 +25,7 @@ def draw_seeds(layer: Layer, device: torch.device) -> Tensor | None:
     return draw_seed(device, 4) if any(isinstance(p, float) and p > 0 for p in rates) else None
 
 
-def linear(affine: Affine | Called, x: Tensor, backend: str) -> Tensor:
+def linear(affine: LinearWeights | Called, x: Tensor, backend: str) -> Tensor:
     if isinstance(affine, Called):
         return affine.module(x)
     return LINEAR(Linear(x, affine.weight, affine.bias), choose_linear(backend, x, affine).name)
@@ -83,7 +83,7 @@ def self_attention(
     """[tokens, width] to [tokens, width], or to the tokens in `rows`."""
     q, k, v = (
         linear(affine, x, backend).unflatten(1, (attention.heads, -1))
-        for affine in (attention.q, attention.k, attention.v)
+        for affine in (attention.q_proj, attention.k_proj, attention.v_proj)
     )
     check_operands("tokens, heads, head_dim", q, k, v, "table", table)
     if isinstance(attention.dropout, Called):
@@ -91,7 +91,7 @@ def self_attention(
         out = mix_values(attention.dropout.module(weights), v, layout.sizes)
     else:
         out = attend(q, k, v, table, layout, attention.dropout, attention.scale, backend, seed)
-    return linear(attention.out, select(out.flatten(1), rows), backend)
+    return linear(attention.out_proj, select(out.flatten(1), rows), backend)
 
 
 def select(x: Tensor, rows: Tensor | None) -> Tensor:
@@ -112,7 +112,7 @@ def encoder_layer(
     Once attention is done, only `rows` are computed, and a dropout numbers them from zero.
     """
     seed: Any = [None] * 4 if seeds is None else seeds.unbind()
-    first, second, pre = layer.attention_norm, layer.ffn_norm, layer.pre_norm
+    first, second, pre = layer.attn_norm, layer.ffn_norm, layer.pre_norm
 
     states = normalize(first, x) if pre else x
     if isinstance(layer.attention, Called):
@@ -121,9 +121,9 @@ def encoder_layer(
         branch = self_attention(layer.attention, states, table, layout, backend, rows, seed[0])
     x = add_norm(select(x, rows), branch, layer.dropout, seed[1], None if pre else first, backend)
 
-    hidden = linear(layer.expand, normalize(second, x) if pre else x, backend)
+    hidden = linear(layer.fc1, normalize(second, x) if pre else x, backend)
     hidden = activate(hidden, layer.activation, layer.activation_dropout, seed[2], backend)
-    branch = linear(layer.contract, hidden, backend)
+    branch = linear(layer.fc2, hidden, backend)
     return add_norm(x, branch, layer.dropout, seed[3], None if pre else second, backend)
 
 
