@@ -137,7 +137,7 @@ class GraphBatch(Keywords):
         check_is_batch(source)
         if source.capacity != self.capacity:
             raise ValueError(f"a batch of {source.capacity} cannot refill one of {self.capacity}")
-        if source.signature != self.signature:
+        if any(a != b for a, b in zip(source.signature, self.signature, strict=False)):
             raise ValueError("the two batches were collated with different configs")
         ours, theirs = self._tensors(), source._tensors()
         for name in sorted(ours.keys() | theirs.keys()):
@@ -226,7 +226,7 @@ def check_batch(batch: GraphBatch, config: GraphormerConfig, parameter: Tensor) 
     check_is_batch(batch)
     wanted = dict(config.signature)
     for name, made_with in batch.signature:
-        if made_with != wanted[name]:
+        if wanted[name] is not None and made_with != wanted[name]:
             raise ValueError(
                 f"the batch was collated with {name} = {made_with!r}, but the model has "
                 f"{wanted[name]!r}; collate with the model's config"

@@ -11,6 +11,8 @@ from .limits import MAX_HEAD_DIM, NODE_LIMIT, UNREACHABLE
 
 ACTIVATIONS = ("gelu", "gelu_new", "gelu_accurate", "gelu_fast", "relu", "silu", "tanh", "linear")
 PROBLEM_TYPES = ("regression", "single_label_classification", "multi_label_classification")
+# The feature set of the Open Graph Benchmark's molecules, which `from_smiles` gives.
+OGB = "ogb"
 
 # Layers, width and heads.
 PRESETS = {
@@ -34,8 +36,11 @@ _COLLATION_FIELDS = (
     "num_out_degree",
     "num_spatial",
     "clamp_degrees",
-    "directed_degrees",
 )
+
+
+def featurization_name(feature_set: str, canonical: bool) -> str:
+    return f"{feature_set}-canonical" if canonical else feature_set
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,12 +76,14 @@ class GraphormerConfig:
 
     dialect: str = "fairseq"
     clamp_degrees: bool = False
-    directed_degrees: bool = False
+    clamp_distances: bool = False
+    directed_degrees: bool | None = None
     node_limit: int = NODE_LIMIT
     target_mean: tuple[float, ...] | None = None
     target_std: tuple[float, ...] | None = None
     target_names: tuple[str, ...] | None = None
     class_names: tuple[str, ...] | None = None
+    feature_set: str | None = None
     canonical: bool = False
 
     @classmethod
@@ -162,8 +169,8 @@ class GraphormerConfig:
                 f"must be {count} different strings",
             )
             return names
-        if kind in (str, str | None, bool):
-            if isinstance(value, bool if kind is bool else str):
+        if kind in (str, str | None, bool, bool | None):
+            if isinstance(value, kind):
                 return value
         elif kind is int:
             if isinstance(value, Integral) and not isinstance(value, bool):
@@ -189,8 +196,20 @@ class GraphormerConfig:
         return self.multi_hop_max_dist if self.multi_hop else 1
 
     @property
+    def featurization(self) -> str | None:
+        """What graphs must have under "featurization", or None if the model takes any graph."""
+        if self.feature_set is None and not self.canonical:
+            return None
+        return featurization_name(self.feature_set or OGB, self.canonical)
+
+    @property
     def signature(self) -> tuple[tuple[str, Any], ...]:
-        return tuple([(name, getattr(self, name)) for name in _COLLATION_FIELDS])
+        """The settings that a batch depends on, as pairs of name and value."""
+        return (
+            *[(name, getattr(self, name)) for name in _COLLATION_FIELDS],
+            ("directed_degrees", bool(self.directed_degrees)),
+            ("featurization", self.featurization),
+        )
 
 
 def _refuse_changes(config: GraphormerConfig, name: str, value: Any) -> None:

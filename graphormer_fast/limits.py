@@ -1,6 +1,23 @@
-"""Bounds that the configuration checks without the extension. A test holds the C++ to them."""
+"""Limits on graphs and models, and their errors. A test checks that the C++ has the same limits."""
 
 MAX_HEAD_DIM = 128
 NODE_LIMIT = 16384
 # The distance of a pair without a path.
 UNREACHABLE = 510
+
+
+def long_path_error(graph: int, source: int, target: int) -> ValueError:
+    return ValueError(
+        f"graph {graph}: the distance from node {source} to node {target} is above the limit of "
+        f"{UNREACHABLE - 1}; set clamp_distances=True to count such pairs as having no path, as "
+        "the reference does"
+    )
+
+
+def one_way_edge_error(graph: int, source: int, target: int) -> ValueError:
+    return ValueError(
+        f"graph {graph}: the edge {source} -> {target} is not listed the other way. If the graph "
+        "is undirected, list every edge both ways. If it is directed, set directed_degrees=True "
+        "for true in- and out-degrees, or False for the reference's rule, in which both are the "
+        "out-degree"
+    )

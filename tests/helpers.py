@@ -36,7 +36,7 @@ def golden_model(name):
 
     found = {"weight": {}, "grad": {}, "batch": {}}
     with np.load(GOLDEN / f"{name}.npz") as file:
-        config = gf.GraphormerConfig(**json.loads(str(file["config"])))
+        config = gf.GraphormerConfig(**json.loads(str(file["config"])), directed_degrees=False)
         for key in set(file.files) - {"config"}:
             value = torch.from_numpy(file[key])
             group, _, rest = key.partition("/")
@@ -116,7 +116,7 @@ def assert_same_batch(first, second):
 
 def tiny_config(**overrides):
     fields = {"num_hidden_layers": 2, "embedding_dim": 32, "ffn_embedding_dim": 48}
-    fields |= {"num_attention_heads": 4, "num_classes": 3}
+    fields |= {"num_attention_heads": 4, "num_classes": 3, "directed_degrees": False}
     fields |= dict.fromkeys(("dropout", "attention_dropout", "activation_dropout"), 0.0)
     return gf.GraphormerConfig.preset("slim", **fields | overrides)
 

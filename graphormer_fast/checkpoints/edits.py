@@ -168,7 +168,7 @@ def _run(model: Any, device: torch.device, suspects: str) -> list[Tensor]:
         {"node_feat": [1, 0], "edge_index": [[0, 1], [1, 0]]},
     ]
     try:
-        batch = collate(graphs, model.config).to(device)
+        batch = collate(graphs, model.config, featurization=model.config.featurization).to(device)
         with torch.autocast(device.type, enabled=False):
             return [model(batch).double(), model.encode(batch).double()]
     except Exception as error:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from typing import Any
 
 import torch
@@ -96,13 +95,14 @@ def load_model(
     weights = rename_keys(checkpoint.weights)
     if ATOM_TABLE not in weights:
         raise ValueError(f"{source} is not a Graphormer checkpoint: missing weight {ATOM_TABLE}")
-    if checkpoint.dialect_doubt and "dialect" not in overrides:
-        warnings.warn(checkpoint.dialect_doubt, stacklevel=3)
     fields: dict[str, Any] = _structure(weights) | checkpoint.settings | _sizes(weights)
+    overrides = {k: v for k, v in overrides.items() if (k, v) != ("dialect", None)}
     if new_head:
         fields |= dict.fromkeys(("problem_type", "target_mean", "target_std"))
         fields |= dict.fromkeys(("target_names", "class_names"))
     fields |= overrides
+    if "dialect" not in fields:
+        raise ValueError(checkpoint.dialect_question)
     if fields["dialect"] in DIALECTS:
         fields.setdefault("spatial_pos_max", DIALECTS[fields["dialect"]].usual_spatial_pos_max)
     try:

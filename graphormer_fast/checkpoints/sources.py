@@ -13,7 +13,7 @@ from typing import Any
 from safetensors import safe_open
 from torch import Tensor
 
-from ..config import GraphormerConfig
+from ..config import OGB, GraphormerConfig
 from . import CONFIG_FILE, FORMAT_VERSION, MODEL_FOLDER, OWN_KEY, WEIGHTS_FILE
 from .unpickle import load_inert, unwrap
 
@@ -32,15 +32,17 @@ _FAIRSEQ_ARGUMENTS = {
     "encoder_normalize_before": "encoder_normalize_before",
     "apply_graphormer_init": "apply_graphormer_init",
 }
+# The data sets of fairseq's source "ogb" that hold molecules.
+_OGB_MOLECULES = ("ogbg-mol", "pcqm4m")
 
 
 @dataclasses.dataclass
 class Checkpoint:
     weights: dict[str, Tensor]
     settings: dict[str, Any]
-    """Config fields, always with `dialect`."""
-    dialect_doubt: str | None = None
-    """A warning for users who do not name the dialect."""
+    """Config fields. `dialect` is among them only if the files prove it."""
+    dialect_question: str = ""
+    """The error for a user who has to name the dialect, and did not."""
 
 
 @contextmanager
@@ -108,17 +110,37 @@ def _read_folder(folder: Path) -> Checkpoint:
     settings = {
         f.name: fields[f.name] for f in dataclasses.fields(GraphormerConfig) if f.name in fields
     }
+    if "feature_set" not in fields and OWN_KEY in fields and _is_in_run(folder):
+        settings["feature_set"] = OGB  # `train` has always used it, but did not always record it
     if OWN_KEY in fields and "transformers_version" not in fields:
-        return Checkpoint(weights, {"dialect": "fairseq"} | settings)
+        return Checkpoint(weights, {"dialect": "fairseq", "directed_degrees": False} | settings)
     # transformers masks at its collator's setting, whatever its config says.
     settings.pop("spatial_pos_max", None)
-    doubt = None
-    if settings.get("dialect", "hf") != "hf":
-        doubt = (
-            f"transformers saved {folder} from a {settings['dialect']!r} model. It loads as "
-            "dialect='hf'; pass dialect= to say which collator it was last trained with"
-        )
-    return Checkpoint(weights, settings | {"dialect": "hf"}, doubt)
+    settings["directed_degrees"] = settings.get("directed_degrees") or False
+    if (before := settings.pop("dialect", "hf")) == "hf":
+        return Checkpoint(weights, settings | {"dialect": "hf"})
+    question = (
+        f"transformers saved {folder} from a {before!r} model, so its dialect is unknown. Pass "
+        f"dialect='hf' (--dialect hf) if it was last trained with transformers' collator, and "
+        f"{before!r} otherwise"
+    )
+    return Checkpoint(weights, settings, question)
+
+
+def _is_in_run(folder: Path) -> bool:
+    folder = folder.resolve()
+    return folder.name == MODEL_FOLDER and (folder.parent / "history.json").is_file()
+
+
+def _fairseq_feature_set(arguments: dict[str, Any]) -> str | None:
+    source, name, own_data = (
+        unwrap(arguments.get(key)) for key in ("dataset_source", "dataset_name", "user_data_dir")
+    )
+    if not source or own_data:  # a user's own data set leaves dataset_source at its default
+        return None
+    if source == "smiles" or str(name).startswith(_OGB_MOLECULES):
+        return OGB
+    return f"{source}:{name}" if name else str(source)
 
 
 def _read_fairseq(path: Path) -> Checkpoint:
@@ -130,24 +152,36 @@ def _read_fairseq(path: Path) -> Checkpoint:
     if any(key.startswith("classifier.") for key in weights):
         raise ValueError(f"{path} has transformers' keys; pass the folder with its {CONFIG_FILE}")
     cfg = unwrap(content.get("cfg"))
-    sections = [cfg.get("task"), cfg.get("model")] if isinstance(cfg, dict) else []
-    arguments: dict[str, Any] = {}
-    for section in map(unwrap, [content.get("args"), *sections]):
-        arguments |= section if isinstance(section, dict) else {}
+    cfg = cfg if isinstance(cfg, dict) else {}
+    flat, task, model = (
+        section if isinstance(section, dict) else {}
+        for section in map(unwrap, [content.get("args"), cfg.get("task"), cfg.get("model")])
+    )
+    arguments, model_arguments = flat | task | model, flat | model
     settings = {
         field: value
         for field, name in _FAIRSEQ_ARGUMENTS.items()
         if (value := unwrap(arguments.get(name))) is not None
     }
-    doubt = None
-    if not arguments:
-        doubt = f"{path} has no arguments, so fairseq's default path settings are assumed"
-    elif "pre_layernorm" not in arguments:
-        doubt = (
-            f"{path} seems older than the reference's path fix of June 2022, and may need "
-            "dialect='fairseq-legacy'. Pass dialect= to choose"
+    settings |= {"directed_degrees": False, "feature_set": _fairseq_feature_set(arguments)}
+    if not any("edge_dis_encoder" in key for key in weights):
+        settings["dialect"] = "fairseq"  # without multi-hop edges, the two path rules agree
+    elif model_arguments and "pre_layernorm" not in arguments:
+        settings["dialect"] = "fairseq-legacy"  # that option is three months older than the fix
+    question = (
+        f"{path} does not show which path rule it was trained with. Pass dialect= (--dialect): "
+        "'fairseq' if get_all_edges in the training code's algos.pyx tests `k == -1`, as in "
+        "microsoft/Graphormer since June 2022, or 'fairseq-legacy' if it tests `k == 0`. "
+        "Without that code, take the one that reproduces the checkpoint's validation score"
+    )
+    if not model_arguments:
+        question += (
+            ". It records no options either, so also pass activation_fn, multi_hop_max_dist and "
+            "spatial_pos_max unless they were 'gelu', 5 and 1024"
         )
-    return Checkpoint(weights, settings | {"dialect": "fairseq"}, doubt)
+    if settings["feature_set"] not in (None, OGB):
+        question += f". It takes {settings['feature_set']!r} features, not OGB's of molecules"
+    return Checkpoint(weights, settings, question)
 
 
 def _download(hub_id: str) -> Path:

@@ -75,6 +75,7 @@ class Capacity:
         if steps < 1:
             raise ValueError(f"steps must be at least 1, not {steps}")
         last = cls.fit(graphs, config, batch_size)
+        config = _for_any_features(config)
         generator, count = np.random.default_rng(0), min(batch_size, len(graphs))
         trials = []
         for _ in range(_TRIAL_BATCHES * (steps > 1)):
@@ -124,12 +125,17 @@ def _between_tokens(nodes: Array) -> int:
     return int(nodes @ (nodes + 1))
 
 
+def _for_any_features(config: GraphormerConfig) -> GraphormerConfig:
+    """Measuring graphs predicts nothing, so they need not declare how they were made."""
+    return dataclasses.replace(config, feature_set=None, canonical=False)
+
+
 def _batches(graphs: Iterable[Any], config: GraphormerConfig, size: int) -> Iterator[GraphBatch]:
     from .collation import collate
 
     if not hasattr(size, "__index__") or size < 1:
         raise ValueError(f"batch_size must be a positive integer, not {size!r}")
-    unread = iter(each_graph(graphs))
+    unread, config = iter(each_graph(graphs)), _for_any_features(config)
     for first in itertools.count(0, size):
         if not (some := list(itertools.islice(unread, size))):
             return

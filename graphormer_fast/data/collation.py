@@ -10,9 +10,11 @@ from .._native import C, threads
 from ..batch import GraphBatch
 from ..config import GraphormerConfig
 from ..dialects import DIALECTS, DIRECT_EDGE_OFFSET, PADDING_SHIFT, PATH_EDGE_OFFSET
+from ..featurization import check_featurization
 from ..layout import PairLayout
+from ..limits import UNREACHABLE, long_path_error, one_way_edge_error
 from .capacity import Capacity
-from .graphs import Array, read_graphs, stack_labels, warn_of_conflicts
+from .graphs import Array, GraphList, read_graphs, stack_labels, warn_of_conflicts
 from .node_data import join_node_field
 from .spares import fill_up
 
@@ -23,6 +25,7 @@ def collate(
     *,
     keep: Iterable[str] = (),
     capacity: Capacity | Sequence[Capacity] | None = None,
+    featurization: str | None = None,
 ) -> GraphBatch:
     """Finds all shortest paths and packs the graphs for a model with this config.
 
@@ -31,12 +34,14 @@ def collate(
     For a `DataLoader`, use `collate_fn=functools.partial(collate, config=config)`.
     `keep` names per-node fields to carry along in `batch.node_data`.
     With a `capacity`, or the first of several that fits, all shapes follow from it alone.
+    `featurization` declares how the graphs were made, for those that do not say so themselves.
     """
     if not isinstance(config, GraphormerConfig):
         raise TypeError(f"config must be graphormer_fast's GraphormerConfig, not {type(config)}")
     dialect = DIALECTS[config.dialect]
     keep = [keep] if isinstance(keep, str) else list(keep)
     listed = read_graphs(graphs, config.node_limit, keep)
+    check_featurization(listed.fields, config, featurization)
     node_rows = C.embedding_rows(
         listed.node_feat,
         listed.node_counts,
@@ -56,6 +61,8 @@ def collate(
     edge_types, examples = C.intern_rows(edge_rows)
     native = C.Graphs(listed.node_counts, listed.edge_counts, listed.edge_index, edge_types, 0)
     warn_of_conflicts(native)
+    if config.directed_degrees is None:
+        _check_undirected(listed)
 
     sizes = np.array(listed.node_counts, np.int64) + 1
     vnode_tokens = np.cumsum(sizes) - sizes
@@ -73,6 +80,8 @@ def collate(
         config.hops, config.multi_hop, dialect.legacy_paths, threads()
     )
     _check_distances(distance, ids, sizes, config)
+    if not config.clamp_distances:
+        _check_path_lengths(listed, distance, ids)
     # The two built-in edge types: no edge, and the legacy rule's hop, whose features are the
     # zeros of a missing edge, shifted.
     built_in = np.array([[0], [PADDING_SHIFT]], np.int64).repeat(edge_rows.shape[1], axis=1)
@@ -106,6 +115,38 @@ def _locate(index: int, counts: Array) -> tuple[int, int]:
     ends = np.cumsum(counts)
     graph = int(np.searchsorted(ends, index, side="right"))
     return graph, int(index - ends[graph] + counts[graph])
+
+
+def _check_undirected(graphs: GraphList) -> None:
+    source, target = graphs.edge_index
+    if np.array_equal(source[::2], target[1::2]) and np.array_equal(target[::2], source[1::2]):
+        # As in molecules, each edge is followed by its reverse, unless a pair spans two graphs.
+        if not any(count % 2 for count in graphs.edge_counts):
+            return
+    side = max(graphs.node_counts)
+    offsets = (np.arange(len(graphs.edge_counts)) * side**2).repeat(graphs.edge_counts)
+    one_way = ~np.isin(offsets + target * side + source, offsets + source * side + target)
+    if one_way.any():
+        edge = int(one_way.argmax())
+        graph, _ = _locate(edge, np.array(graphs.edge_counts))
+        raise one_way_edge_error(graph, source[edge], target[edge])
+
+
+def _check_path_lengths(graphs: GraphList, distance: Array, ids: Array) -> None:
+    """The search stops at the longest distance, so a longer path has an edge from there onward."""
+    if max(graphs.node_counts) <= UNREACHABLE or UNREACHABLE - 1 not in distance:
+        return
+    first_pair = first_edge = 0
+    for graph, (nodes, edges) in enumerate(
+        zip(graphs.node_counts, graphs.edge_counts, strict=True)
+    ):
+        pairs = ids[first_pair : (first_pair := first_pair + (nodes + 1) ** 2)]
+        source, target = graphs.edge_index[:, first_edge : (first_edge := first_edge + edges)]
+        for node, row in enumerate(pairs.reshape(nodes + 1, -1)[1:, 1:]):
+            beyond = distance[row[source]] == UNREACHABLE - 1
+            beyond &= distance[row[target]] == UNREACHABLE
+            if beyond.any():
+                raise long_path_error(graph, node, target[beyond.argmax()])
 
 
 def _degree_rows(degrees: Array, table: str, config: GraphormerConfig, sizes: Array) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._native import C
+from ..featurization import KEY as FEATURIZATION
 from ..limits import NODE_LIMIT as NODE_LIMIT
 
 Array: TypeAlias = NDArray[Any]
@@ -25,6 +26,7 @@ _ALL_FIELDS = (
     *NODE_FIELDS,
     *EDGE_FIELDS,
     *LABEL_FIELDS,
+    FEATURIZATION,
 )
 _INT64 = np.dtype(np.int64)
 
@@ -99,7 +101,7 @@ def _from_networkx(graph: Any, position: int, keep: Sequence[str]) -> dict[str, 
     edges = list(graph.edges(data=True))
     if not graph.is_directed():
         edges = [edge for u, v, data in edges for edge in ((u, v, data), (v, u, data))]
-    fields = {name: graph.graph.get(name) for name in LABEL_FIELDS}
+    fields = {name: graph.graph.get(name) for name in (*LABEL_FIELDS, FEATURIZATION)}
     fields["num_nodes"] = len(number)
     fields["edge_index"] = [[number[edge[end]] for edge in edges] for end in (0, 1)]
     for names, items in (

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from .._native import C
+from ..config import OGB, featurization_name
+from ..featurization import KEY, OGB_HYDROGENS
 
 Graph = dict[str, Any]
 
@@ -140,7 +142,7 @@ def _features(mol: Any) -> Graph:
     return (_binary_format_is_known() and _from_binary(mol)) or _from_getters(mol)
 
 
-def _in_canonical_order(mol: Any, spelling: str) -> Any:
+def in_canonical_order(mol: Any, spelling: str = "") -> Any:
     """The molecule as parsed from its canonical SMILES; `spelling` is the one that it came from.
 
     Chirality tags and ties between paths depend on the order of the atoms and of the bonds.
@@ -159,9 +161,9 @@ def _in_canonical_order(mol: Any, spelling: str) -> Any:
 def to_graph(mol: Any, canonical: bool, spelling: str = "") -> Graph:
     """`from_mol` for a molecule from our own parsers. Its SMILES may save a round of parsing."""
     graph = _features(mol)  # also for its checks, which the canonical form would pass
-    if canonical and (ordered := _in_canonical_order(mol, spelling)) is not mol:
-        return _features(ordered)
-    return graph
+    if canonical and (ordered := in_canonical_order(mol, spelling)) is not mol:
+        graph = _features(ordered)
+    return graph | {KEY: featurization_name(OGB, canonical)}
 
 
 def from_mol(mol: Any, canonical: bool = False) -> Graph:
@@ -176,7 +178,16 @@ def from_mol(mol: Any, canonical: bool = False) -> Graph:
         raise ValueError("the molecule is not sanitised; call Chem.SanitizeMol on it")
     if canonical:
         _check_size(mol.GetNumAtoms(), mol.GetNumBonds() - mol.GetNumAtoms() + 1)
-    return to_graph(mol, canonical)
+    graph = to_graph(mol, canonical)
+    return graph | {KEY: OGB_HYDROGENS} if not canonical and _has_added_hydrogens(mol) else graph
+
+
+def _has_added_hydrogens(mol: Any) -> bool:
+    """Whether it has hydrogen atoms that RDKit's parsers would not have kept, unlike deuterium."""
+    if mol.GetNumHeavyAtoms() == mol.GetNumAtoms():
+        return False
+    with rdkit_chem().rdBase.BlockLogs():
+        return bool(rdkit_chem().RemoveHs(mol, sanitize=False).GetNumAtoms() < mol.GetNumAtoms())
 
 
 def _is_sanitised(mol: Any) -> bool:
@@ -225,6 +236,7 @@ def from_smiles(smiles: str, canonical: bool = False) -> Graph:
     """A graph for `collate`, equal to that of OGB's `smiles2graph`.
 
     It has `num_nodes`, `edge_index` [2, edges], `node_feat` [nodes, 9] and `edge_feat` [edges, 3].
+    Its `featurization` records how it was made, for `collate` to check against the model's config.
     With `canonical`, every spelling of a molecule gives the same graph.
     """
     if not isinstance(smiles, str):

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..config import GraphormerConfig
+from ..featurization import check_featurization
+from ..limits import UNREACHABLE, long_path_error, one_way_edge_error
 
 
 def _one_table(features: Any) -> NDArray[Any]:
@@ -17,18 +19,26 @@ def _one_table(features: Any) -> NDArray[Any]:
     return features + 512 * np.arange(features.shape[1]) + 1
 
 
-def _dense_graph(graph: Mapping[str, Any], config: GraphormerConfig) -> dict[str, NDArray[Any]]:
+def _dense_graph(
+    graph: Mapping[str, Any], position: int, config: GraphormerConfig
+) -> dict[str, NDArray[Any]]:
     from .paths import floyd_warshall, path_edges
 
     n, is_hf = graph["num_nodes"], config.dialect == "hf"
     source, target = np.asarray(graph["edge_index"], np.int64)
     adjacency = np.zeros((n, n), bool)
     adjacency[source, target] = True
+    if config.directed_degrees is None and (one_way := adjacency & ~adjacency.T).any():
+        raise one_way_edge_error(position, *np.argwhere(one_way)[0])
     edge_feat = _one_table(graph["edge_feat"])
     edge_type = np.zeros((n, n, edge_feat.shape[1]), np.int64)
     edge_type[source, target] = edge_feat + 1
 
     distance, split = floyd_warshall(adjacency)
+    if not config.clamp_distances and n > UNREACHABLE:
+        beyond = ((distance == UNREACHABLE - 1) @ adjacency) & (distance == UNREACHABLE)
+        if beyond.any():
+            raise long_path_error(position, *np.argwhere(beyond)[0])
     legacy = config.dialect == "fairseq-legacy"
     edges = path_edges(distance, split, edge_type, config.multi_hop_max_dist, legacy)
     mask = np.zeros((n + 1, n + 1), np.float32)
@@ -56,7 +66,8 @@ def dense_batch(graphs: Sequence[Mapping[str, Any]], config: GraphormerConfig) -
     The hop axis always has `multi_hop_max_dist` entries, so that a graph's result does not depend
     on its batch.
     """
-    items = [_dense_graph(graph, config) for graph in graphs]
+    check_featurization(graphs, config)
+    items = [_dense_graph(graph, position, config) for position, graph in enumerate(graphs)]
     batch = {}
     for key, example in items[0].items():
         shape = np.max([item[key].shape for item in items], axis=0)

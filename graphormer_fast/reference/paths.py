@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..limits import UNREACHABLE
+
 try:
     from numba import njit
 except ImportError as error:
     raise ImportError("the reference's paths need numba: pip install numba") from error
 
-UNREACHABLE = 510
 NO_SPLIT = -1
 
 

@@ -2,6 +2,7 @@ import argparse
 import collections
 import json
 import os
+import shutil
 import sys
 import types
 
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import graphormer_fast as gf
 from graphormer_fast.compat import hf
+from graphormer_fast.featurization import check_ogb
 from helpers import (
     ROOT,
     assert_close,
@@ -107,7 +109,7 @@ def write_fairseq(folder, name, **arguments):
 @pytest.mark.parametrize("name", ["post_ln", "pre_ln", "single_hop", "masked"])
 def test_fairseq_files_load_without_running_their_code(tmp_path, name):
     path, golden = write_fairseq(tmp_path, name, pre_layernorm=name == "pre_ln")
-    assert_close(predict(load(path), golden_graphs()), golden["logits"])
+    assert_close(predict(load(path, dialect="fairseq"), golden_graphs()), golden["logits"])
     assert not (tmp_path / "ran").exists()
 
 
@@ -122,11 +124,67 @@ def test_files_that_weights_only_loading_refuses(tmp_path, options):
     assert_close(predict(model, golden_graphs()), golden["logits"])
 
 
-def test_an_old_fairseq_file_asks_for_its_dialect(tmp_path):
-    path, _ = write_fairseq(tmp_path, "post_ln")
-    with pytest.warns(UserWarning, match="fairseq-legacy"):
-        load(path)
-    assert load(path, dialect="fairseq-legacy").config.dialect == "fairseq-legacy"
+@pytest.mark.parametrize(
+    "name, arguments, proven",
+    [
+        ("post_ln", {}, "fairseq-legacy"),
+        ("single_hop", {"pre_layernorm": False}, "fairseq"),
+        ("post_ln", {"pre_layernorm": False}, None),
+        ("pre_ln", {"pre_layernorm": True}, None),
+    ],
+)
+def test_the_path_rule_is_proven_or_asked_for(tmp_path, name, arguments, proven):
+    path, _ = write_fairseq(tmp_path, name, **arguments)
+    if proven:
+        assert load(path).config.dialect == proven
+    else:
+        with pytest.raises(ValueError, match=r"dialect=.*get_all_edges"):
+            load(path, dialect=None)
+    for dialect in ("fairseq", "fairseq-legacy"):
+        config = load(path, dialect=dialect).config
+        assert (config.dialect, config.directed_degrees) == (dialect, False)
+
+
+def test_a_file_without_the_models_options_proves_no_path_rule(tmp_path):
+    weights = golden_model("post_ln")[1]["fairseq_weight"]
+    for content in (weights, {"model": weights, "cfg": {"task": {"spatial_pos_max": 9}}}):
+        torch.save(content, tmp_path / "best.pt")
+        with pytest.raises(ValueError, match=r"path rule.*activation_fn"):
+            load(tmp_path / "best.pt")
+
+
+def test_our_model_saved_again_by_transformers_asks_for_its_dialect(tmp_path):
+    model = tiny_model(directed_degrees=None)
+    transformers_peer().model(model.config, model.state_dict()).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="dialect='hf'"):
+        load(tmp_path)
+    assert load(tmp_path, dialect="fairseq").config.directed_degrees is False
+
+
+@pytest.mark.parametrize(
+    "source, name, own_data, feature_set",
+    [
+        ("pyg", "zinc", "", "pyg:zinc"),
+        ("dgl", "qm9", "", "dgl:qm9"),
+        ("ogb", "ogbg-molhiv", "", "ogb"),
+        ("ogb", "pcqm4mv2", "", "ogb"),
+        ("pyg", "mine", "data/", None),
+    ],
+)
+def test_a_fairseq_file_records_its_features(tmp_path, source, name, own_data, feature_set):
+    options = {"dataset_source": source, "dataset_name": name, "user_data_dir": own_data}
+    config = load(write_fairseq(tmp_path, "post_ln", **options)[0]).config
+    assert config.feature_set == feature_set
+    if feature_set not in (None, "ogb"):
+        with pytest.raises(ValueError, match=f"trained on '{feature_set}' features"):
+            check_ogb(config)
+
+
+def test_a_stored_model_is_protected_where_its_files_prove_its_graphs(tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "saved" / "format_1", tmp_path / "model")
+    assert load(folder).config.featurization is None
+    (tmp_path / "history.json").write_text("[]")
+    assert load(folder).config.featurization == load(tmp_path).config.featurization == "ogb"
 
 
 def test_a_new_head(tmp_path):

@@ -68,7 +68,7 @@ def test_a_real_checkpoint(tmp_path, training, as_omegaconf):
     else:
         run.save_checkpoint(str(path), {"val_loss": 0.1})
     assert (b"omegaconf.dictconfig" in path.read_bytes()) == as_omegaconf
-    model = gf.Graphormer.from_pretrained(path)
+    model = gf.Graphormer.from_pretrained(path, dialect="fairseq")
     assert model.config.spatial_pos_max == run.cfg.task.spatial_pos_max < 1024
     assert model.config.activation_dropout == 0.25
     assert_close(model(gf.collate(golden_graphs(), model.config)), golden["logits"])

@@ -7,13 +7,9 @@ import sys
 import pytest
 import torch
 
-from helpers import ROOT, assert_close
+from helpers import ROOT, assert_close, tiny_model
 
 pytest.importorskip("rdkit")
-pytest.importorskip("matplotlib")
-
-TRAIN = ROOT / "examples" / "train.py"
-TINY = ["--config", '{"num_hidden_layers": 2, "attention_dropout": 0, "activation_dropout": 0}']
 
 
 @pytest.fixture
@@ -28,11 +24,17 @@ def run(monkeypatch, tmp_path, capsys):
     return run_script
 
 
-def test_train_without_a_file_then_draw_attention(run, tmp_path):
-    assert "best epoch" in run(TRAIN, "--limit", 80, "--epochs", 1, *TINY)
-    assert (tmp_path / "runs/example/curve.png").stat().st_size
-    run("examples/attention_map.py", "runs/example/model", "CC(=O)Nc1ccc(O)cc1")
-    assert (tmp_path / "attention.svg").read_text().count("<ellipse") == 11
+@pytest.mark.parametrize("canonical", [False, True])
+def test_only_a_canonical_model_draws_the_same_attention_for_two_spellings(
+    run, tmp_path, canonical
+):
+    tiny_model(feature_set="ogb", canonical=canonical).save_pretrained("model")
+    drawings = []
+    for smiles in ("CC(=O)Nc1ccc(O)cc1", "Oc1ccc(NC(C)=O)cc1"):
+        run("examples/attention_map.py", "model", smiles)
+        drawings.append((tmp_path / "attention.svg").read_text())
+    assert drawings[0].count("<ellipse") == 11
+    assert (drawings[0] == drawings[1]) == canonical
 
 
 def test_pyg_loader(run):

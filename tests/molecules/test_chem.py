@@ -121,7 +121,7 @@ def test_mirror_images_stay_apart():
 def test_from_mol_keeps_the_atoms_order_and_leaves_the_molecule_alone():
     mol = Chem.MolFromSmiles("O[CH2:4]C")
     np.testing.assert_equal(gf.from_mol(mol), gf.from_smiles("OCC"))
-    np.testing.assert_equal(gf.from_mol(mol, canonical=True), gf.from_smiles("CCO"))
+    np.testing.assert_equal(gf.from_mol(mol, canonical=True), gf.from_smiles("CCO", True))
     assert mol.GetAtomWithIdx(1).GetAtomMapNum() == 4
 
 

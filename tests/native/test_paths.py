@@ -91,7 +91,7 @@ def test_split_nodes_equal_numba():
 
 def test_distances_saturate_on_a_path_of_600():
     graph = path_graph(600)
-    batch = assert_collates_like_reference([graph], tiny_config())
+    batch = assert_collates_like_reference([graph], tiny_config(clamp_distances=True))
     ((distance, edges),) = pair_arrays(batch)
     assert distance[0, 508:512].tolist() == [508, 509, 510, 510]
     assert edges[0, 509].all() and not edges[0, 510].any()
@@ -104,7 +104,7 @@ def test_node_510_is_an_ordinary_node(graph):
     _, path = algos.floyd_warshall(adjacency)
     expected = paths.path_edges(*paths.floyd_warshall(adjacency), features, 3, False)
     np.testing.assert_array_equal(algos.gen_edge_input(3, path, features), expected)
-    assert_collates_like_reference([graph], tiny_config(clamp_degrees=True))
+    assert_collates_like_reference([graph], tiny_config(clamp_degrees=True, clamp_distances=True))
 
 
 def test_ids_widen_when_nearly_every_pair_is_its_own_relation():
