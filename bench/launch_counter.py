@@ -42,27 +42,27 @@ def _kernels(name: str, arguments: tuple[Any, ...]) -> int:
 
 @dataclass
 class Counts:
-    """By name."""
+    """What a call launched, and where it synchronized, each by name."""
 
     launches: Counter[str] = field(default_factory=Counter)
     """Kernels, memsets and copies."""
     waits: Counter[str] = field(default_factory=Counter)
-    """Where the host stands still until the device has caught up."""
+    """Synchronizations: the CPU waits until the device has caught up."""
 
 
 def _reads_values(op: Any, arguments: tuple[Any, ...]) -> bool:
-    """Whether the host needs a value, as the result or for its shape."""
+    """Whether the CPU needs a value, as the result or for its shape."""
     if op.overloadpacket is torch.ops.aten.index:
         return any(x is not None and x.dtype is torch.bool for x in arguments[1])
     return bool({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags))
 
 
 class _Device(TorchDispatchMode):
-    """Takes every tensor for a GPU's, but those that are made from Python's or NumPy's data."""
+    """Treats every tensor as a GPU's, except those made from Python's or NumPy's data."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.counts, self.on_host = Counts(), WeakIdKeyDictionary()
+        self.counts, self.on_cpu = Counts(), WeakIdKeyDictionary()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op.overloadpacket.__name__, kwargs or {}
@@ -72,13 +72,13 @@ class _Device(TorchDispatchMode):
             with self:  # they arrive whole under inference_mode
                 return op.decompose(*args, **kwargs)
         out, operands = op(*args, **kwargs), _tensors((args, kwargs))
-        hosted = [x for x in operands if x in self.on_host]
-        if name == "lift_fresh" or (hosted and len(hosted) == len(operands)):
-            self.on_host.update(dict.fromkeys(_tensors(out)))
+        cpu_operands = [x for x in operands if x in self.on_cpu]
+        if name == "lift_fresh" or (cpu_operands and len(cpu_operands) == len(operands)):
+            self.on_cpu.update(dict.fromkeys(_tensors(out)))
             return out
-        for x in hosted:
+        for x in cpu_operands:
             if x.dim():  # as from `torch.tensor(..., device=)`; a scalar is passed by value
-                del self.on_host[x]
+                del self.on_cpu[x]
                 self.copy("copy to the device", waits=True)
         if not op.is_view and name not in _NO_KERNEL:
             self.counts.launches[name] += _kernels(name, args)
@@ -91,23 +91,23 @@ class _Device(TorchDispatchMode):
         self.counts.waits.update([name] * waits)
 
     def methods(self) -> dict[str, Any]:
-        """What the dispatcher does not see of a CPU tensor."""
+        """Replacements for the tensor methods whose transfers the dispatcher does not see."""
         to, tolist, cpu = Tensor.to, Tensor.tolist, Tensor.cpu
 
         def moved(x: Any, *args: Any, **kwargs: Any) -> Tensor:
             out = to(x, *args, **kwargs)
             device, _, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
-            if device is not None and x in self.on_host:
+            if device is not None and x in self.on_cpu:
                 self.copy("copy to the device", waits=not non_blocking)
                 out = out.view_as(out)
-                del self.on_host[out]
+                del self.on_cpu[out]
             return out
 
         def fetched(x: Tensor) -> Tensor:
-            if x not in self.on_host:
-                self.copy("copy to the host", waits=True)
+            if x not in self.on_cpu:
+                self.copy("copy to the CPU", waits=True)
                 x = cpu(x).view_as(x)
-                self.on_host[x] = None
+                self.on_cpu[x] = None
             return x
 
         return {
@@ -115,8 +115,8 @@ class _Device(TorchDispatchMode):
             "cpu": fetched,
             "tolist": lambda x: tolist(fetched(x)),
             "pin_memory": lambda x: x,
-            "is_cpu": property(lambda x: x in self.on_host),
-            "is_cuda": property(lambda x: x not in self.on_host),
+            "is_cpu": property(lambda x: x in self.on_cpu),
+            "is_cuda": property(lambda x: x not in self.on_cpu),
         }
 
 
@@ -125,15 +125,15 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def count_launches(call: Callable[[], Any]) -> Counts:
-    """Triton's kernels do not run, so what `call` computes is meaningless."""
+    """Counts what `call` launches. Triton's kernels do not run, so its result is meaningless."""
     from triton.runtime.jit import KernelInterface
 
     device, layer_norm, tensor = _Device(), torch.layer_norm, torch.tensor
 
     def from_data(*args: Any, **kwargs: Any) -> Tensor:
-        """Some callers hide this from the dispatcher."""
+        """`torch.tensor`, which some callers hide from the dispatcher."""
         x = tensor(*args, **kwargs)
-        device.on_host[x] = None
+        device.on_cpu[x] = None
         return x
 
     def bind(kernel: Any, grid: Any) -> Callable[..., None]:

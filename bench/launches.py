@@ -1,7 +1,7 @@
-"""Launches and waits for the device in one step of a model. The optimizer is left out.
+"""Counts the launches and synchronizations in one step of a model, without the optimizer.
 
-On the CPU, the model takes the GPU's route, and both are counted from the code. On a GPU, torch's
-profiler counts the kernels, copies and memsets that really ran, and the host's time is measured.
+On a CPU, the model takes the GPU's route, and both are counted from the code. On a GPU, torch's
+profiler counts the kernels, copies and memsets that really ran.
 """
 
 import argparse
@@ -9,7 +9,6 @@ import functools
 import itertools
 import json
 import os
-import time
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -47,17 +46,6 @@ def profiled(call: Call) -> Counts:
             Path(one.filename).name for one in caught if "synchronizing CUDA" in str(one.message)
         ),
     )
-
-
-def host_milliseconds(call: Call, repeats: int = 20) -> float:
-    """Until `call` returns, which is before its kernels finish."""
-    times = []
-    for _ in range(repeats):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return 1e3 * min(times)
 
 
 def build(
@@ -121,22 +109,17 @@ def main() -> None:
                 step, model.train(training), logits, args.device, training, half
             )
             measure = profiled if args.device == "cuda" else count_launches
-            # The first call compiles, and lets a host's replacement learn its arguments.
+            # The first call compiles, and lets an accelerated host trace its layers.
             call() if args.device == "cuda" else measure(call)
             counts = measure(call)
             launches, waits = counts.launches, counts.waits
             label = (
                 f"{name}, {'training' if training else 'inference'}, {'bf16' if half else 'fp32'}"
             )
-            row: dict[str, Any] = {"name": label, **vars(counts)}
-            line = f"{label}: {launches.total()} launches, {waits.total()} waits"
-            if args.device == "cuda":
-                row["host_ms"] = host_milliseconds(call)
-                line += f", {row['host_ms']:.1f} ms on the host"
-            print(line, flush=True)
+            print(f"{label}: {launches.total()} launches, {waits.total()} syncs", flush=True)
             for kernel, count in launches.most_common() if args.by_name else ():
-                print(f"{count:6}  {kernel}{' (waits)' * (kernel in waits)}")
-            rows.append(row)
+                print(f"{count:6}  {kernel}{' (synchronizes)' * (kernel in waits)}")
+            rows.append({"name": label, **vars(counts)})
             if args.json:  # after each row, in case a later one runs out of time
                 args.json.write_text(json.dumps(rows, indent=1) + "\n", encoding="utf-8")
 

@@ -5,8 +5,7 @@ An `.npz` holds `node_label`, `edge_index`, and each graph's start in `node_ptr`
 
 import argparse
 import functools
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +16,11 @@ from scipy.sparse import csgraph, csr_matrix
 import graphormer_fast as gf
 from graphormer_fast.benchmark.memory import peak_bytes
 from graphormer_fast.benchmark.timing import seconds
-from graphormer_fast.benchmark.workloads import Graph
+from graphormer_fast.benchmark.workloads.graph_files import read_npz
 from graphormer_fast.data.synthetic import random_molecule
 
 CPU = torch.device("cpu")
-CONFIG = gf.GraphormerConfig.preset("slim", clamp_degrees=True)
-
-
-def read_graphs(path: str) -> list[Graph]:
-    with np.load(path) as file:
-        labels, edges = file["node_label"], file["edge_index"]
-        spans = zip(
-            *(itertools.pairwise(file[key]) for key in ("node_ptr", "edge_ptr")), strict=True
-        )
-        return [{"node_feat": labels[a:b], "edge_index": edges[:, c:d]} for (a, b), (c, d) in spans]
+CONFIG = gf.GraphormerConfig.preset("slim", clamp_degrees=True, directed_degrees=False)
 
 
 def cost(call: Callable[[], Any], repeats: int = 3) -> str:
@@ -38,7 +28,7 @@ def cost(call: Callable[[], Any], repeats: int = 3) -> str:
     return f"{1e3 * min(seconds(call, CPU) for _ in range(repeats)):,.1f} ms, {mebibytes:,.1f} MiB"
 
 
-def report(name: str, graphs: list[Graph]) -> None:
+def report(name: str, graphs: list[Any]) -> None:
     model, batch = gf.Graphormer(CONFIG), gf.collate(graphs, CONFIG)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
@@ -49,8 +39,8 @@ def report(name: str, graphs: list[Graph]) -> None:
     print(f"{name}: collate {cost(lambda: gf.collate(graphs, CONFIG))}; training step {cost(step)}")
 
 
-def against_scipy(graph: Graph) -> None:
-    n, edges = len(graph["node_feat"]), graph["edge_index"]
+def against_scipy(graph: Mapping[str, Any]) -> None:
+    n, edges = graph["num_nodes"], graph["edge_index"]
     adjacency = csr_matrix((np.ones(edges.shape[1]), tuple(edges)), (n, n))
     batch = gf.collate([graph], CONFIG)
     ours = batch.relation_distance[batch.relation_ids.long()].view(n + 1, n + 1)[1:, 1:]
@@ -64,15 +54,17 @@ def against_scipy(graph: Graph) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--graph", nargs=2, metavar=("FILE", "INDEX"), help="compare with SciPy")
-    parser.add_argument("--all", nargs="+", default=[], metavar="FILE", help="collate every graph")
+    parser.add_argument(
+        "--all", nargs="+", default=[], metavar="FILE", type=Path, help="collate every graph"
+    )
     args = parser.parse_args()
     if args.graph:
-        against_scipy(read_graphs(args.graph[0])[int(args.graph[1])])
+        against_scipy(read_npz(Path(args.graph[0]))[int(args.graph[1])])
     for path in args.all:
-        graphs = read_graphs(path)
+        graphs = read_npz(path)
         starts = range(0, len(graphs), 32)
         pairs = sum(len(gf.collate(graphs[i : i + 32], CONFIG).relation_ids) for i in starts)
-        print(f"{Path(path).name}: collated {len(graphs):,} graphs with {pairs:,} pairs")
+        print(f"{path.name}: collated {len(graphs):,} graphs with {pairs:,} pairs")
     if not args.graph and not args.all:
         generator = np.random.default_rng(0)
         for count, nodes in ((1, 400), (10, 400), (40, 400), (1, 4000)):

@@ -2,8 +2,9 @@
 
 import pytest
 
-from graphormer_fast.benchmark import attention, model, preprocess, workloads
+from graphormer_fast.benchmark import workloads
 from graphormer_fast.benchmark.case import OURS, TOLERANCES
+from graphormer_fast.benchmark.stages import attention, model, preprocess
 from graphormer_fast.benchmark.timing import seconds
 
 pytest.importorskip("pytest_benchmark")
@@ -12,7 +13,7 @@ both_passes = pytest.mark.parametrize("training", [False, True], ids=["inference
 
 
 def run(benchmark, stage, workload, settings, name=OURS, training=False):
-    case = next(case for case in stage.cases(workload, settings) if case.training == training)
+    case = stage.case(workload, settings, training)
     contender = case.contenders[name]()
     assert contender.error <= TOLERANCES[settings.dtype]
     benchmark.group = f"{case.stage}, {case.work}: {case.shape}, {workload.name}"

@@ -33,7 +33,7 @@ def peak_bytes(call: Callable[[], Any], device: torch.device) -> int | None:
 
 
 def require(needed: float, device: torch.device) -> None:
-    """Linux kills a process that runs out of memory, so on the host this is settled beforehand."""
+    """Linux kills a process that runs out of memory, so a CPU's peers check beforehand."""
     if device.type == "cpu" and Path("/proc/meminfo").exists():
         available = _proc_bytes("meminfo", "MemAvailable")
         if needed > 0.8 * available:

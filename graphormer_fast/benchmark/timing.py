@@ -2,12 +2,13 @@
 
 import statistics
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from .case import OURS, TOLERANCES, Case, Contender, Settings, Unavailable
+from .cuda_graphs import replayed_name
 from .memory import peak_bytes
 
 _MATMUL = "matmul"
@@ -20,16 +21,24 @@ Option = TypeVar("Option")
 
 
 def seconds(call: Callable[[], Any], device: torch.device) -> float:
-    wait = getattr(getattr(torch, device.type), "synchronize", lambda: None)
-    wait()
+    """The time until the call's work is done. A GPU measures it itself, with events."""
+    synchronize = getattr(getattr(torch, device.type), "synchronize", lambda: None)
+    synchronize()
+    if device.type == "cuda":
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        call()
+        end.record()
+        synchronize()
+        return float(start.elapsed_time(end)) / 1e3
     started = time.perf_counter()
     call()
-    wait()
+    synchronize()
     return time.perf_counter() - started
 
 
-def _settle() -> None:
-    """Waits until no thread spins. Idle pools do for a while, on the cores that the next needs."""
+def _wait_for_idle_threads() -> None:
+    """Idle thread pools spin for a while, on the cores that the next contender needs."""
     nap = 0.004
     for _ in range(60):
         before = time.process_time()
@@ -41,13 +50,13 @@ def _settle() -> None:
 def fastest(
     options: Sequence[Option], build: Callable[[Option], Callable[[], Any]], device: torch.device
 ) -> Option:
-    """The option whose call is the fastest. It gives up once they have become clearly slower."""
+    """The option whose call is the fastest. The search ends at a clearly slower option."""
     if len(options) == 1:
         return options[0]
     times: list[float] = []
     for option in options:
         call = build(option)
-        _settle()
+        _wait_for_idle_threads()
         tries = [seconds(call, device) for _ in range(3)]
         while sum(tries[1:]) < _TURN_SECONDS and len(tries) < 100:
             tries.append(seconds(call, device))
@@ -68,14 +77,6 @@ def _reason(error: Exception) -> str:
     return f"does not run: {type(error).__name__}: {first_line}"
 
 
-def prepare(case: Case, name: str, settings: Settings) -> Contender:
-    """Builds a contender, and refuses it if its output is wrong."""
-    contender = case.contenders[name]()
-    if contender.error is not None and not contender.error <= TOLERANCES[settings.dtype]:
-        raise Unavailable(f"wrong output: error {contender.error:.1e} against the reference")
-    return contender
-
-
 def _matmul(settings: Settings) -> tuple[Callable[[], Any], float]:
     side = _CPU_MATMUL_SIDE if settings.device.type == "cpu" else 8192
     # torch's half-precision matmuls can be very slow on a CPU, and our kernels there use fp32.
@@ -85,9 +86,9 @@ def _matmul(settings: Settings) -> tuple[Callable[[], Any], float]:
 
 
 def _take_turns(
-    contenders: dict[str, Contender], settings: Settings, budget: float, show: Callable[[str], None]
+    contenders: dict[str, Contender], settings: Settings, show: Callable[[str], None]
 ) -> dict[str, list[float]]:
-    device = settings.device
+    device, budget = settings.device, settings.seconds
     # Reading this on all of torch's threads leaves nothing else in their caches.
     ballast = torch.ones(_EVICTED_BYTES // 4, device=device) if settings.cold else None
     mixed = any(contender.own_threads for contender in contenders.values())
@@ -96,7 +97,7 @@ def _take_turns(
         if ballast is not None:
             ballast.sum()
             if contender.own_threads:
-                _settle()
+                _wait_for_idle_threads()
         return seconds(contender.run, device)
 
     samples: dict[str, list[float]] = {name: [] for name in contenders}
@@ -106,7 +107,7 @@ def _take_turns(
         for name, contender in contenders.items():
             show(f"timing {name}")
             if mixed:
-                _settle()
+                _wait_for_idle_threads()
             end = time.monotonic() + min(_TURN_SECONDS, budget)
             samples[name].append(sample(contender))
             while time.monotonic() < end:
@@ -115,39 +116,39 @@ def _take_turns(
 
 
 def measure(
-    case: Case,
-    settings: Settings,
-    peers: Collection[str] | None,
-    budget: float,
-    show: Callable[[str], None],
+    case: Case, settings: Settings, show: Callable[[str], None] = lambda text: None
 ) -> dict[str, Any]:
-    """One entry of the report's `cases`. `peers` of None means all."""
+    """Checks and times a case, and returns its entry for the report. `show` gets the progress."""
     results: dict[str, dict[str, Any]] = {}
-    ready = {}
-    for name in case.contenders:
-        if not (peers is None or name in (OURS, *peers, *settings.contenders)):
-            continue
+    ready, batches = {}, len(case.workload.batches)
+    chosen = {OURS, *settings.contenders}
+    chosen.update(case.contenders if settings.peers is None else settings.peers)
+    chosen.update([replayed_name(name) for name in chosen])
+    for name in filter(chosen.__contains__, case.contenders):
         show(f"checking {name}")
         try:
-            contender = prepare(case, name, settings)
-            if seconds(contender.run, settings.device) < 0.2:
+            contender = case.contenders[name]()
+            if not (error := contender.error or 0) <= TOLERANCES[settings.dtype]:
+                raise Unavailable(f"wrong output: error {error:.1e} against the reference")
+            if (first := seconds(contender.run, settings.device)) < 0.2:
                 contender.run()  # a first call may leave lazily built state behind
-            # A runtime keeps its memory between calls, so none would seem to be added.
-            peak = None if contender.own_threads else peak_bytes(contender.run, settings.device)
-        except Exception as error:  # a peer may fail in any way; the report says how
-            if name == OURS and not isinstance(error, Unavailable):
+            # A runtime or a CUDA graph keeps its memory, so a call would seem to add none.
+            keeps_memory = contender.own_threads or contender.replayed
+            peak = None if keeps_memory else peak_bytes(contender.run, settings.device)
+        except Exception as failure:  # a peer may fail in any way; the report says how
+            if name == OURS and not isinstance(failure, Unavailable):
                 raise
-            results[name] = {"name": name, "unavailable": _reason(error)}
+            results[name] = {"name": name, "unavailable": _reason(failure)}
             continue
         ready[name] = contender
         results[name] = {"name": name, "error": contender.error, "peak_bytes": peak}
         results[name] |= {"note": contender.note, "peer": contender.peer}
+        results[name] |= {"replayed": contender.replayed, "first_ms": first / batches * 1e3}
 
     matmul, matmul_flops = _matmul(settings)
-    samples = _take_turns(ready | {_MATMUL: Contender(matmul, None)}, settings, budget, show)
+    samples = _take_turns(ready | {_MATMUL: Contender(matmul, None)}, settings, show)
     rate = matmul_flops / statistics.median(samples.pop(_MATMUL))
-    workload = case.workload
-    batches, graphs = len(workload.batches), sum(map(len, workload.batches))
+    workload, graphs = case.workload, sum(map(len, case.workload.batches))
     for name, times in samples.items():
         low, median, high = statistics.quantiles(times, method="inclusive")
         results[name] |= {

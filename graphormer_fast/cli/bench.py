@@ -1,21 +1,28 @@
 """Checks our results against the reference, and times them beside the peers."""
 
 import argparse
+import dataclasses
+import functools
 import importlib
 import importlib.util
+import itertools
 import math
 import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from ..benchmark import attention, graph_files, model, plots, preprocess, report, workloads
+from ..benchmark import workloads
 from ..benchmark.case import DROPOUT, OURS, Settings
-from ..benchmark.compare import compare
+from ..benchmark.reports.compare import compare
+from ..benchmark.reports.files import write_json
+from ..benchmark.reports.plots import write_plot
+from ..benchmark.reports.tables import table
+from ..benchmark.stages import attention, model, preprocess
 from ..benchmark.timing import measure
+from ..benchmark.workloads import graph_files
 from ..config import PRESETS, GraphormerConfig
 from ..molecules.io.files import MoleculeFile, add_reader_flags, example_molecules
 from ..progress import Progress
@@ -29,7 +36,7 @@ _BASELINES = ("reference", "eager", "sdpa", "sdpa-buckets")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, positive = parser.add_argument, common.positive
-    add("stage", nargs="?", choices=STAGES, help="against all peers (default: a short overview)")
+    add("stage", nargs="?", choices=STAGES, help="time this stage (default: an overview of all)")
     source = parser.add_mutually_exclusive_group()
     source.add_argument(
         "--file",
@@ -41,20 +48,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         type=positive,
         metavar="NODES",
-        help="equal-sized graphs of these sizes (default: 16 to 4096)",
+        help="time equal-sized graphs of these sizes (default: 16 to 4096)",
     )
-    add("--nodes", type=positive, help="only the file's graphs of exactly this size")
+    add("--nodes", type=positive, help="take only the file's graphs of exactly this size")
     shape = parser.add_mutually_exclusive_group()
-    shape.add_argument("--preset", choices=PRESETS, default="slim")
+    shape.add_argument("--preset", choices=PRESETS, default="slim", help="default: slim")
     shape.add_argument(
-        "--shape", nargs="+", action="extend", metavar="HEADSxDIM", help="for instance 32x24 4x64"
+        "--shape", nargs="+", action="extend", metavar="HEADSxDIM", help="such as 32x24 4x64"
     )
     common.add_device_flags(parser)
     add("--dtype", choices=["float32", "bfloat16", "float16", "int8"], default="float32")
-    add("--dropout", type=float, default=DROPOUT, help=f"in training (default: {DROPOUT})")
-    add("--batch-size", type=positive, default=64, help="a sweep lowers it for large graphs")
-    add("--batches", type=positive, default=3, help="how many to draw from the file (default: 3)")
-    add("--peers", nargs="*", choices=_PEERS, metavar="PEER", help=", ".join(_PEERS))
+    add("--dropout", type=float, default=DROPOUT, help=f"the rate in training (default: {DROPOUT})")
+    add("--batch-size", type=positive, default=64, help="default: 64, or less in a sweep")
+    add("--batches", type=positive, default=3, help="how many batches to draw (default: 3)")
+    add("--peers", nargs="*", choices=_PEERS, metavar="PEER", help="any of " + ", ".join(_PEERS))
     add(
         "--contender",
         action="append",
@@ -62,19 +69,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODULE:FUNCTION",
         help="your own attention: function(q, k, v, bias, lengths, dropout_p)",
     )
-    add("--only", choices=["inference", "training"], help="leave out the other")
+    add("--only", choices=["inference", "training"], help="time this pass alone")
     add("--with-collation", action="store_true", help="count collation in the model's time")
     add("--pair-bias", action="store_true", help="give the model a bias per pair, with a gradient")
     add("--cold", action="store_true", help="empty the caches before every timing")
-    add("--seconds", type=float, default=3.0, help="to time each comparison for (default: 3)")
-    add("--json", type=Path, metavar="FILE")
-    add("--plot", type=Path, metavar="FILE")
-    add("--compare", nargs=2, type=Path, metavar=("BEFORE", "AFTER"), help="two files from --json")
+    add("--seconds", type=float, default=3.0, help="the time per comparison (default: 3)")
+    add("--json", type=Path, metavar="FILE", help="save the results")
+    add("--plot", type=Path, metavar="FILE", help="draw the results")
+    add("--compare", nargs=2, type=Path, metavar=("BEFORE", "AFTER"), help="compare two reports")
     add_reader_flags(parser)
 
 
 def _check_flags(args: argparse.Namespace) -> None:
-    """Also settles the stage, where other flags imply or have swallowed it."""
+    """Refuses flags that conflict. Sets the stage if a flag implies it, or `--shape` took it."""
     for stage in STAGES:
         if args.stage is None and stage in (args.shape or [])[1:]:
             args.stage = args.shape.pop(args.shape.index(stage))
@@ -154,45 +161,36 @@ def run(args: argparse.Namespace) -> int:
     common.print_machine(machine)
 
     stages = [STAGES[args.stage]] if args.stage else list(STAGES.values())
-    peers = _BASELINES if args.peers is None and args.stage is None else args.peers
-    loaded = _workloads(args)
+    passes = [args.only == "training"] if args.only or args.dtype == "int8" else [False, True]
+    shared = Settings(
+        configs[0],
+        device,
+        dtype,
+        peers=_BASELINES if args.peers is None and args.stage is None else args.peers,
+        seconds=args.seconds,
+        dropout=args.dropout,
+        with_collation=args.with_collation,
+        cold=args.cold,
+        pair_bias=args.pair_bias,
+        contenders=contenders,
+    )
     jobs = [
-        (config, workload, stage)
-        for config in configs
-        for workload in loaded
-        for stage in stages
-        if stage is not preprocess or config is configs[0]
+        (stage, workload, dataclasses.replace(shared, config=workload.fitted(config)), training)
+        for config, workload, stage in itertools.product(configs, _workloads(args), stages)
+        if stage is not preprocess or config is configs[0]  # collation has no heads or passes
+        for training in ([False] if stage is preprocess else passes)
     ]
-    progress = Progress()
-    results: list[dict[str, Any]] = []
-    for done, (config, workload, stage) in enumerate(jobs):
-        progress.show(done / len(jobs), f"preparing {workload.name}")
-        settings = Settings(
-            workload.fitted(config),
-            device,
-            dtype,
-            args.with_collation,
-            dropout=args.dropout,
-            cold=args.cold,
-            pair_bias=args.pair_bias,
-            contenders=contenders,
-        )
-        for case in stage.cases(workload, settings):
-            kind = "training" if case.training else "inference"
-            if case.stage != "preprocess" and args.only not in (None, kind):
-                continue
-            fraction, label = (done + case.training / 2) / len(jobs), f"{case.stage}, {case.work}"
-
-            def show(text: str, fraction: float = fraction, label: str = label) -> None:
-                progress.show(fraction, f"{label}: {text}")
-
-            results.append(measure(case, settings, peers, args.seconds, show))
-            progress.clear()
-            print(f"\n{report.table(results[-1], args.dtype)}", flush=True)
+    progress, results = Progress(), []
+    for done, (stage, workload, settings, training) in enumerate(jobs):
+        show = functools.partial(progress.show, done / len(jobs))
+        show(f"preparing {workload.name}")
+        results.append(measure(stage.case(workload, settings, training), settings, show))
+        progress.clear()
+        print(f"\n{table(results[-1], args.dtype)}", flush=True)
     if args.json:
-        report.write_json(args.json, machine, args.dtype, results)
+        write_json(args.json, machine, args.dtype, results)
     if args.plot:
-        plots.write_plot(args.plot, machine, args.dtype, results)
+        write_plot(args.plot, machine, args.dtype, results)
     rows = [one for case in results for one in case["contenders"]]
     for name in sorted(set(args.peers or ()) - {one["name"] for one in rows}):
         print(f"{name} has no row for this stage, pass, device and dtype", file=sys.stderr)

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 
 from graphormer_fast.benchmark import timing
 from graphormer_fast.cli import main
@@ -11,6 +12,16 @@ QUICK = ["--batch-size", "3", "--batches", "2", "--seconds", "0"]
 @pytest.fixture(autouse=True)
 def tiny_matmul(monkeypatch):
     monkeypatch.setattr(timing, "_CPU_MATMUL_SIDE", 32)
+
+
+@pytest.fixture
+def no_code_generation():
+    """`torch.compile` traces as usual, but does not spend minutes on generating code."""
+    if torch.cuda.is_available():
+        yield
+        return
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        yield
 
 
 @pytest.fixture

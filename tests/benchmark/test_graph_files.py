@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from graphormer_fast.benchmark import graph_files
+from graphormer_fast.benchmark.workloads import graph_files
 
 # A path of three nodes, a lone node, and a directed pair with a self-loop.
 ARRAYS = {

@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from graphormer_fast.benchmark.compare import compare
-from graphormer_fast.benchmark.report import table
+from graphormer_fast.benchmark.reports.compare import compare
+from graphormer_fast.benchmark.reports.tables import table
 from graphormer_fast.cli import main
 from helpers import ROOT
 

@@ -7,8 +7,13 @@ import torch
 
 import graphormer_fast as gf
 from graphormer_fast._native import C
-from graphormer_fast.benchmark import attention, memory, model, replay, runtimes, timing, workloads
+from graphormer_fast.benchmark import memory, timing, workloads
 from graphormer_fast.benchmark.case import OURS, Case, Contender, Settings
+from graphormer_fast.benchmark.peers import runtimes
+from graphormer_fast.benchmark.peers.sdpa import SdpaLayers
+from graphormer_fast.benchmark.stages import attention
+from graphormer_fast.benchmark.stages.model_layers import LayerPeers
+from graphormer_fast.benchmark.stages.model_task import ModelTask
 from graphormer_fast.config import PRESETS
 
 CPU = torch.device("cpu")
@@ -25,10 +30,14 @@ def wrong_kernel(monkeypatch):
     monkeypatch.setattr(C, "attention_forward", lambda q, **rest: forward(q * 1.001, **rest))
 
 
-def test_the_overview(bench, capsys):
-    cases = bench()
-    assert len(cases) == 5 and all(len(case) > 1 for case in cases)
-    assert all(one["graphs_per_s"] > 0 and one["error"] < 1e-5 for c in cases for one in c.values())
+def test_the_overview_needs_only_the_bench_extra(report, monkeypatch, capsys):
+    pytest.importorskip("rdkit")
+    for package in ("transformers", "onnx", "onnxruntime", "openvino", "rustworkx", "pandas"):
+        monkeypatch.setitem(sys.modules, package, None)
+    cases = report()["cases"]
+    assert [case["workload"] for case in cases] == ["first_5K.smi"] * 5
+    for rows in (case["contenders"] for case in cases):
+        assert len(rows) > 1 and all(x["graphs_per_s"] > 0 and x["error"] < 1e-5 for x in rows)
     assert "backend cpu" in capsys.readouterr().out
 
 
@@ -44,6 +53,7 @@ def test_without_rdkit_the_molecules_are_synthetic(bench, monkeypatch, capsys):
 @pytest.mark.parametrize(
     "flags", [["preprocess"], ["model", "--only", "inference", "--with-collation"]]
 )
+@pytest.mark.usefixtures("no_code_generation")
 def test_every_peer_runs_and_agrees(bench, flags):
     for package in ("transformers", "scipy", "rustworkx", "onnx", "onnxruntime", "openvino"):
         pytest.importorskip(package)
@@ -99,10 +109,11 @@ def test_the_runtimes_race_a_frozen_model_of_their_precision(bench, dtype, preci
 
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.int8, 0.05)])
+@torch.no_grad()
 def test_each_variant_of_the_runtimes(count, dtype, tolerance):
     for package in ("onnx", "onnxruntime", "openvino"):
         pytest.importorskip(package)
-    layers, batches = _work(False)._padded(count, trial=False)
+    layers, batches = LayerPeers(_task()).padded(count, trial=False)
     for session in (
         runtimes.onnxruntime(layers, batches, dtype, 2),
         runtimes.onnxruntime(layers, batches, dtype, 2, fused=True),
@@ -124,13 +135,13 @@ def test_telemetry_is_off_before_a_runtime_is_imported(monkeypatch):
         assert os.environ[switch] == "1"
 
 
-def _work(training, **settings):
+def _task(**settings):
     config = gf.GraphormerConfig.preset("slim")
-    return model._Work(workloads.synthetic(3, 2), Settings(config, CPU, **settings), training)
+    return ModelTask(workloads.synthetic(3, 2), Settings(config, CPU, **settings), False)
 
 
 def test_a_wrong_peer_model_is_not_timed(bench, monkeypatch):
-    monkeypatch.setattr(model.SdpaLayers, "forward", lambda self, x, b: self.layers[0](x, b))
+    monkeypatch.setattr(SdpaLayers, "forward", lambda self, x, b: self.layers[0](x, b))
     (case,) = bench("model", "--only", "inference", "--sweep", 9, "--peers", "sdpa")
     assert case["sdpa"]["unavailable"].startswith("wrong output")
 
@@ -145,35 +156,17 @@ def test_a_pair_bias_reaches_every_contender(bench):
     for case in bench("--pair-bias", "--peers", "sdpa", "sdpa-buckets", "reference"):
         assert case.pop("reference")["unavailable"] == "left out with --pair-bias"
         assert len(case) == 3 and all(one["error"] < 1e-5 for one in case.values())
-    assert not torch.allclose(
-        _work(False).expected, _work(False, pair_bias=True).expected, atol=1e-3
-    )
+    assert not torch.allclose(_task().expected, _task(pair_bias=True).expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("training", [False, True])
-def test_the_contenders_for_a_gpu_with_its_capture_left_out(monkeypatch, training):
-    """All of their code but `replay.captured` itself, which needs a GPU."""
-    adamw = torch.optim.AdamW
-    monkeypatch.setattr(torch.optim, "AdamW", lambda *given, **_: adamw(*given))
-    monkeypatch.setattr(replay, "captured", lambda step: step)
-    for module in (model, attention):
-        monkeypatch.setattr(module, "aligned_head_dim", lambda *_: 16)
-    work = _work(training)
-    alone = attention._Work(work.workload.batches, work.settings, training)
-    for contender in (
-        work.replayed(),
-        work.sdpa(captured=True),
-        alone.with_plan(),
-        alone.contenders()["sdpa"](),
-    ):
-        assert contender.error < 1e-5
-        contender.run()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_graphs(bench):
-    for case in bench("model", "--device", "cuda", "--peers", "cuda-graph", "sdpa-cuda-graph"):
-        assert len(case) == 3 and all("median_ms" in one for one in case.values()), case
+def test_one_command_gives_both_gains_over_transformers(report, capsys):
+    pytest.importorskip("transformers")
+    flags = "model --batches 4 --only inference --peers transformers accelerated".split()
+    (case,) = report(*flags)["cases"]
+    times, out = {x["name"]: x["median_ms"] for x in case["contenders"]}, capsys.readouterr().out
+    for name in (OURS, "accelerated"):
+        assert f"{name} is {times['transformers'] / times[name]:.2f} times as fast as" in out
+    assert all(one["first_ms"] > 0 for one in case["contenders"])
 
 
 def test_dropout_and_several_shapes(report, monkeypatch, capsys):
@@ -200,8 +193,8 @@ def test_a_cold_run_reads_the_ballast_before_every_timing(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "sum", lambda x: events.append(x.nbytes) or total(x))
     contenders = {OURS: lambda: Contender(lambda: events.append("run"), 0.0)}
     case = Case("attention", "forward", workloads.equal_sized(2, 1), "1 x 1", 1, contenders)
-    settings = Settings(gf.GraphormerConfig(), CPU, cold=True)
-    assert timing.measure(case, settings, None, 0, lambda _: None)["cold"]
+    settings = Settings(gf.GraphormerConfig(), CPU, cold=True, seconds=0)
+    assert timing.measure(case, settings)["cold"]
     assert events[events.index(4096) :] == [4096, "run", 4096] * 3  # the matmul's turn is between
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..checkpoints.unpickle import load_inert, unwrap
-from ..data.graphs import (
+from ...checkpoints.unpickle import load_inert, unwrap
+from ...data.graphs import (
     EDGE_FIELDS,
     NODE_FIELDS,
     NODE_LIMIT,
@@ -21,13 +21,14 @@ from ..data.graphs import (
     read_graph,
     to_numpy,
 )
-from .workloads import Graph, Workload, batched
+from . import Graph, Workload, batched
 
 SUFFIXES = (".npz", ".pt", ".pth")
 _MOST_CATEGORIES = 500
 
 
-def _from_arrays(path: Path) -> list[Mapping[str, Any]]:
+def read_npz(path: Path) -> list[Mapping[str, Any]]:
+    """All of the file's graphs, in order. docs/benchmark.md describes the arrays."""
     with np.load(path, allow_pickle=False) as file:
         if missing := [name for name in ("node_ptr", "edge_ptr", "edge_index") if name not in file]:
             raise ValueError(f"it lacks {' and '.join(missing)}")
@@ -52,8 +53,8 @@ def _from_arrays(path: Path) -> list[Mapping[str, Any]]:
     ]
 
 
-def _from_saved_list(path: Path) -> list[Mapping[str, Any]]:
-    """Nothing that the file names is run or imported, so this needs no PyG."""
+def _read_saved_list(path: Path) -> list[Mapping[str, Any]]:
+    """Reads PyG graphs without running or importing anything that the file names."""
     saved = load_inert(path)
     if not isinstance(saved, list):
         raise ValueError("it holds no list; save one with torch.save(list(dataset), path)")
@@ -69,7 +70,7 @@ def _from_saved_list(path: Path) -> list[Mapping[str, Any]]:
 
 
 def _as_categories(graphs: list[Mapping[str, Any]], names: tuple[str, ...]) -> list[Array | None]:
-    """Graphormer embeds categories, and a benchmark can do without any other features."""
+    """Each graph's features as the categories that Graphormer embeds, or None if they are not."""
     name = first_field(graphs[0], names)[0]
     values = [graph.get(name) for graph in graphs]
     arrays = [None if x is None else to_numpy(x, g, name) for g, x in enumerate(values)]
@@ -117,7 +118,7 @@ def _shuffled(graphs: list[Mapping[str, Any]]) -> Iterator[Graph]:
 def load(path: Path, batch_size: int, batches: int, nodes: int | None = None) -> Workload:
     """Shuffled batches from a uniform sample of the file's graphs."""
     try:
-        graphs = (_from_arrays if path.suffix.lower() == ".npz" else _from_saved_list)(path)
+        graphs = (read_npz if path.suffix.lower() == ".npz" else _read_saved_list)(path)
         if not graphs:
             raise ValueError("it holds no graph")
         return batched(path.name, _shuffled(graphs), batch_size, batches, nodes)

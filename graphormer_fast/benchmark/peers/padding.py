@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..batch import GraphBatch
+from ...batch import GraphBatch
 
 BUCKET_COUNTS = (2, 4, 8, 16)
 
 
-def aligned_head_dim(head_dim: int, device: torch.device) -> int:
-    """SDPA's fused GPU kernels decline other head dims, and leave them to its plain path."""
-    return head_dim if device.type == "cpu" else math.ceil(head_dim / 8) * 8
+def aligned_head_dim(head_dim: int) -> int:
+    """SDPA's fused GPU kernels take only multiples of 8, and leave the rest to a slow path."""
+    return math.ceil(head_dim / 8) * 8
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Bucket:
         return self.batch.sizes[self.graphs].tolist()
 
     def tokens(self, x: Tensor) -> Tensor:
-        """[batch.num_tokens, ...] to [graphs, tokens, ...]."""
+        """Pads the bucket's part of [batch.num_tokens, ...] to [graphs, tokens, ...]."""
         pieces = x.detach().split(self.batch.sizes.tolist())
         return torch.nn.utils.rnn.pad_sequence([pieces[g] for g in self.graphs], batch_first=True)
 
@@ -39,7 +39,7 @@ class Bucket:
         # Fused GPU kernels copy a bias whose rows are not aligned.
         pitch = side if table.is_cpu else math.ceil(side / 16) * 16
         bias = table.new_zeros((len(self.graphs), table.shape[1], side, pitch))[..., :side]
-        ids = self.batch.relation_ids.long().split(pairs)
+        ids = self.batch.relation_ids.to(table.device).long().split(pairs)
         extra = None if pair_bias is None else pair_bias.detach().split(pairs)
         for slot, g, n in zip(bias, self.graphs, self.lengths, strict=True):
             slot[:, :, n:] = float("-inf")
@@ -56,7 +56,7 @@ def buckets(batch: GraphBatch, count: int) -> list[Bucket]:
 
 
 def unpad(parts: Sequence[Bucket], padded: Sequence[Tensor], axes: int = 1) -> Tensor:
-    """Each bucket's [graphs, tokens, ...] as the batch's tokens, or with two axes its pairs."""
+    """Packs the buckets' [graphs, tokens, ...], or with two `axes` their pairs, in batch order."""
     found = {
         g: x[(slice(n),) * axes].flatten(0, axes - 1)
         for bucket, tensor in zip(parts, padded, strict=True)

@@ -5,14 +5,16 @@ import itertools
 import random
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from ..config import GraphormerConfig
-from ..data.synthetic import random_molecule
-from ..molecules.io.files import MoleculeFile
+import graphormer_fast as gf
+
+from ...config import GraphormerConfig
+from ...data.synthetic import random_molecule
+from ...molecules.io.files import MoleculeFile
 
 Graph = dict[str, Any]
 
@@ -28,6 +30,7 @@ class Workload:
     batches: list[list[Graph]]
     nodes: int | None = None
     """In a sweep, every graph's size."""
+    _ladders: dict[Any, list[gf.Capacity]] = field(default_factory=dict)
 
     def sizes(self) -> list[list[int]]:
         """Tokens per graph, by batch."""
@@ -53,7 +56,15 @@ class Workload:
             num_atoms=max(config.num_atoms, _ROWS_PER_COLUMN * first["node_feat"].shape[1]),
             num_edges=max(config.num_edges, _ROWS_PER_COLUMN * first["edge_feat"].shape[1]),
             clamp_degrees=self.largest() >= config.num_in_degree - 1,
+            directed_degrees=False,  # as in transformers, which the peers are compared with
         )
+
+    def ladder(self, config: GraphormerConfig) -> list[gf.Capacity]:
+        """`Capacity.ladder` for these graphs. It takes seconds, so the result is kept."""
+        if config.signature not in self._ladders:
+            graphs, size = list(itertools.chain(*self.batches)), len(self.batches[0])
+            self._ladders[config.signature] = gf.Capacity.ladder(graphs, config, size)
+        return self._ladders[config.signature]
 
 
 def batched(
@@ -69,12 +80,12 @@ def batched(
 
 
 def from_file(
-    file: MoleculeFile, batch_size: int, batches: int, seed: int = 0, nodes: int | None = None
+    file: MoleculeFile, batch_size: int, batches: int, nodes: int | None = None
 ) -> Workload:
     """Shuffled batches from a uniform sample of the file's valid molecules."""
     # A reservoir, with spares for rows that do not parse or have another size.
     room = (1000 if nodes else 2) * (batch_size * batches + 50)
-    generator = random.Random(seed)
+    generator = random.Random(0)
     rows: list[Any] = []
     for seen, row in enumerate(file):
         if seen < room:
@@ -93,10 +104,13 @@ def from_file(
     return batched(file.path.name, valid(), batch_size, batches, nodes)
 
 
-def synthetic(batch_size: int, batches: int, nodes: int | None = None) -> Workload:
-    """For machines without RDKit. The sizes spread like those of drug-like molecules."""
+def synthetic(
+    batch_size: int, batches: int, nodes: int | None = None, median: float = 23.3
+) -> Workload:
+    """Made-up molecules, whose sizes spread about their `median` as drug-like ones do."""
     generator = np.random.default_rng(0)
-    sizes = generator.lognormal(3.15, 0.42, (batches, batch_size)).clip(2, 222).astype(int).tolist()
+    spread = generator.lognormal(np.log(median), 0.42, (batches, batch_size))
+    sizes = spread.clip(2, 444).astype(int).tolist()
     graphs = (random_molecule(nodes or n, generator) for batch in sizes for n in batch)
     return batched("synthetic molecules", graphs, batch_size, batches, nodes)
 

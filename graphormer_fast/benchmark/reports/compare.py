@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from .report import Result, conditions, data, figure, read_json, row, title
+from .files import read_json
+from .tables import Result, conditions, figure, graphs_of, row, title
 
 _IDENTITY = ("stage", "work", "shape", "workload", "heads")
 _MACHINE = ("hardware", "threads", "backend", "instruction_set")
@@ -33,7 +34,9 @@ def _cells(before: Result, after: Result) -> tuple[list[str], str]:
 
 def _table(before: Result, after: Result, dtypes: list[str]) -> list[str]:
     cases = (before, after)
-    old, new = ("; ".join([data(c), *conditions(c, d)]) for c, d in zip(cases, dtypes, strict=True))
+    old, new = (
+        "; ".join([graphs_of(c), *conditions(c, d)]) for c, d in zip(cases, dtypes, strict=True)
+    )
     lines = ["", f"{title(after)}; {new}"]
     if old != new:
         lines.append(f"  NOT THE SAME WORK: before, it was {old}")
@@ -67,7 +70,7 @@ def _compare(before: Result, after: Result) -> list[str]:
         left.remove(match)
         lines += _table(match, case, [before["dtype"], after["dtype"]])
     for when, cases in (("before", left), ("after", added)):
-        lines += [f"\nonly {when}: {title(case)}; {data(case)}" for case in cases]
+        lines += [f"\nonly {when}: {title(case)}; {graphs_of(case)}" for case in cases]
     return lines
 
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .sdpa_layers import SdpaLayers
+from .sdpa import SdpaLayers
 
 _MICROSOFT = "com.microsoft"
 
-# The least and the largest input of each linear map.
+# The smallest and the largest input of each linear map.
 Ranges = Mapping[nn.Module, tuple[float, float]]
 
 
@@ -67,7 +67,7 @@ class _Graph:
         qkv = self.several(3, "Split", self.linear(x, layer.qkv), axis=-1, num_outputs=3)
         if self.fused:
             return self.node("MultiHeadAttention", *qkv, "", "", "bias", **fused)
-        width = layer.merge.in_features
+        width = layer.out_proj.in_features
         by_head = [0, 0, layer.heads, width // layer.heads]
         q, k, v = (
             self.node("Transpose", self.node("Reshape", part, by_head), perm=order)
@@ -83,9 +83,9 @@ class _Graph:
         return self.node("LayerNormalization", total, norm.weight, norm.bias, epsilon=norm.eps)
 
     def layer(self, x: str, layer: Any) -> str:
-        x = self.add_norm(x, self.linear(self.attention(x, layer), layer.merge), layer.first_norm)
-        hidden = self.node("Gelu", self.linear(x, layer.expand))
-        return self.add_norm(x, self.linear(hidden, layer.contract), layer.second_norm)
+        x = self.add_norm(x, self.linear(self.attention(x, layer), layer.out_proj), layer.attn_norm)
+        hidden = self.node("Gelu", self.linear(x, layer.fc1))
+        return self.add_norm(x, self.linear(hidden, layer.fc2), layer.ffn_norm)
 
 
 @torch.no_grad()
@@ -108,7 +108,8 @@ def serialized(
 ) -> bytes:
     """`fused` takes ONNX Runtime's own attention operators.
 
-    With `int8`, weights have a scale per output. Inputs take theirs from `ranges`, or the run.
+    With `int8`, weights have a scale per output. Inputs take theirs from `ranges` or, without
+    those, at run time.
     """
     from onnx import TensorProto, helper
 

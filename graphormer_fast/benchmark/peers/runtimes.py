@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import onnx_layers
-from .sdpa_layers import SdpaLayers
+from . import onnx_graph
+from .sdpa import SdpaLayers
 
 # A batch's buckets: the states and the bias of each.
 Inputs = list[tuple[Tensor, Tensor]]
@@ -20,7 +20,7 @@ _MOST_COPIED_WEIGHTS = 1 << 26
 
 class Session(NamedTuple):
     calls: list[Callable[[], list[Any]]]
-    """One per batch. Each gives its buckets' last states."""
+    """One call per batch, which returns its buckets' last states."""
     note: str
 
 
@@ -30,7 +30,10 @@ def _switch_off_telemetry() -> None:
 
 
 def _calls(batches: list[Inputs], streams: int, bind: Any) -> list[Callable[[], list[Any]]]:
-    """bind(place, x, bias) gives a bucket's call. Side by side, the threads seldom meet."""
+    """One call per batch, which runs its buckets on `streams` threads side by side.
+
+    `bind(place, x, bias)` returns the function that runs one bucket.
+    """
     each: Any = ThreadPoolExecutor(streams).map if streams > 1 else map
 
     def call(buckets: Inputs) -> Callable[[], list[Any]]:
@@ -51,7 +54,7 @@ def onnxruntime(
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads // streams
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    graph = onnx_layers.serialized(layers, fused, int8)
+    graph = onnx_graph.serialized(layers, fused, int8)
     session = ort.InferenceSession(graph, options, ["CPUExecutionProvider"])
 
     def bind(place: int, x: Any, bias: Any) -> Any:
@@ -68,11 +71,11 @@ def openvino(
     import openvino as ov
 
     streams, int8 = min(len(batches[0]), threads), dtype == torch.int8
-    ranges = onnx_layers.calibrate(layers, *batches[0][-1]) if int8 else None
+    ranges = onnx_graph.calibrate(layers, *batches[0][-1]) if int8 else None
     core = ov.Core()
-    model = core.read_model(onnx_layers.serialized(layers, int8=int8, ranges=ranges))
+    model = core.read_model(onnx_graph.serialized(layers, int8=int8, ranges=ranges))
     options: dict[str, Any] = {"ENABLE_CPU_PINNING": False}  # it would pin the caller's thread
-    if not int8:  # around int8 products, its own choice is the fastest
+    if not int8:  # around int8 matmuls, its own choice is the fastest
         hints = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
         options["INFERENCE_PRECISION_HINT"] = hints[dtype]
     shapes = {x.shape for buckets in batches for x, _ in buckets}

@@ -1,19 +1,15 @@
-"""The results as text and as JSON. docs/benchmark.md describes both."""
+"""Results as text."""
 
-import json
-from pathlib import Path
 from typing import Any
 
-from ..atomic import replacing
-from .case import DROPOUT, OURS
-
-FORMAT_VERSION = 1
+from ..case import OURS, OURS_REPLAYED
 
 Result = dict[str, Any]
 
 _COLUMNS = (
     "ms/batch",
     "spread",
+    "first pass",
     "graphs/s",
     "GFLOP/s",
     "of matmul",
@@ -45,19 +41,39 @@ def conditions(case: Result, dtype: str) -> list[str]:
     return found + [text for key, text in _CONDITIONS.items() if case.get(key)]
 
 
-def data(case: Result) -> str:
+def graphs_of(case: Result) -> str:
     size = case["batch_size"]
     source = f"random, of {case['nodes']} nodes" if case["nodes"] else f"from {case['workload']}"
     return f"{size} graph{'s' * (size > 1)} a batch, {source}"
 
 
-def _verdict(timed: dict[str, Result]) -> list[str]:
-    peers = [result for result in timed.values() if result["peer"]]
-    if OURS not in timed or not peers:
-        return []
-    best = min(peers, key=lambda result: result["median_ms"])
-    ratio = best["median_ms"] / timed[OURS]["median_ms"]
-    return [f"  {OURS} is {ratio:.2f} times as fast as the fastest peer, {best['name']}"]
+def ours_beside(result: Result) -> str:
+    """The name of our row that runs as this one does: eagerly, or replayed."""
+    return OURS_REPLAYED if result["replayed"] else OURS
+
+
+def timed_rows(case: Result) -> dict[str, Result]:
+    return {result["name"]: result for result in case["contenders"] if "median_ms" in result}
+
+
+def fastest_peer(timed: dict[str, Result], ours: str) -> str | None:
+    peers = [name for name, one in timed.items() if one["peer"] and ours_beside(one) == ours]
+    return min(peers, key=lambda name: timed[name]["median_ms"], default=None)
+
+
+def _verdicts(timed: dict[str, Result]) -> list[str]:
+    comparisons = [
+        ("accelerated", "transformers", ""),
+        (OURS, "transformers", ""),
+        (OURS, fastest_peer(timed, OURS), "the fastest peer, "),
+        (OURS_REPLAYED, fastest_peer(timed, OURS_REPLAYED), "the fastest replayed peer, "),
+    ]
+    lines = {}
+    for ours, peer, role in comparisons:
+        if ours in timed and peer in timed:
+            ratio = timed[peer]["median_ms"] / timed[ours]["median_ms"]
+            lines[ours, peer] = f"  {ours} is {ratio:.2f} times as fast as {role}{peer}"
+    return list(lines.values())
 
 
 def table(case: Result, dtype: str) -> str:
@@ -65,19 +81,19 @@ def table(case: Result, dtype: str) -> str:
         f"padding multiplies the pairs by {case['padding_factor']:.1f}; torch's matmul runs at "
         f"{case['matmul_gflops']:,.0f} GFLOP/s; time/ours above 1 is slower than ours"
     )
-    timed = {result["name"]: result for result in case["contenders"] if "median_ms" in result}
-    ours = timed.get(OURS, {}).get("median_ms")
+    timed = timed_rows(case)
     width = max(len(result["name"]) for result in case["contenders"])
-    heading = "; ".join([title(case), data(case), *conditions(case, dtype)])
+    heading = "; ".join([title(case), graphs_of(case), *conditions(case, dtype)])
     lines = [heading, f"  ({facts})", row("", width, _COLUMNS)]
     for result in case["contenders"]:
         if "unavailable" in result:
             lines.append(row(result["name"], width, [], result["unavailable"]))
             continue
-        peak = result["peak_bytes"]
+        peak, ours = result["peak_bytes"], timed.get(ours_beside(result), {}).get("median_ms")
         cells = (
             figure(result["median_ms"]),
             figure(result["spread"], ".0%"),
+            figure(result["first_ms"]),
             figure(result["graphs_per_s"]),
             figure(result["gflops"]),
             figure(result["share_of_matmul"], ".0%"),
@@ -86,21 +102,4 @@ def table(case: Result, dtype: str) -> str:
             figure(ours and result["median_ms"] / ours),
         )
         lines.append(row(result["name"], width, cells, result["note"]))
-    return "\n".join(lines + _verdict(timed))
-
-
-def write_json(path: Path, machine: Result, dtype: str, cases: list[Result]) -> None:
-    report = {"format": FORMAT_VERSION, "machine": machine, "dtype": dtype, "cases": cases}
-    with replacing(path) as file:
-        file.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
-
-
-def read_json(path: Path) -> Result:
-    """With the keys filled in that the format's first reports lack."""
-    report = json.loads(path.read_text(encoding="utf-8"))
-    if report["format"] != FORMAT_VERSION:
-        raise ValueError(f"its format is {report['format']!r}, not {FORMAT_VERSION}")
-    for case in report["cases"]:
-        case.setdefault("batch_size", case["graphs"] // case["batches"])
-        case.setdefault("dropout", DROPOUT * (case["work"] in ("training", "forward+backward")))
-    return dict(report)
+    return "\n".join(lines + _verdicts(timed))

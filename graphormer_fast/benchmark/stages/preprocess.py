@@ -1,24 +1,24 @@
-"""From graphs to a batch."""
+"""Collation: from graphs to a batch with their shortest paths."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
-from .. import reference
-from .._native import C
-from ..batch import GraphBatch
-from ..compat import fairseq, hf
-from ..data.collation import collate
-from ..data.graphs import Array
-from . import memory
-from .case import OURS, Case, Contender, Settings, Unavailable, in_turn
-from .peers import transformers as transformers_peer
-from .timing import fastest
-from .workloads import Graph, Workload
+import graphormer_fast as gf
+
+from ... import reference
+from ...compat import fairseq, hf
+from ...data.graphs import Array
+from ...limits import UNREACHABLE
+from .. import memory
+from ..case import OURS, Case, Contender, Settings, Unavailable, in_turn
+from ..peers import transformers as transformers_peer
+from ..timing import fastest
+from ..workloads import Graph, Workload
 
 PEERS = (
     "hf-collator",
@@ -38,7 +38,7 @@ _MOST_NUMBA_NODES, _MOST_CYTHON_NODES = 1024, 511
 Paths = list[tuple[Array, Array | None]]
 
 
-def _from_packed(batch: GraphBatch, graphs: list[Graph]) -> Paths:
+def _from_packed(batch: gf.GraphBatch, graphs: list[Graph]) -> Paths:
     blocks = batch.relation_ids.long().split(batch.sizes.square().tolist())
     ids = [x.view(n, n)[1:, 1:] for x, n in zip(blocks, batch.sizes.tolist(), strict=True)]
     edges = batch.edge_rows[batch.relation_edges]
@@ -61,7 +61,7 @@ def _from_padded(batch: dict[str, Any], graphs: list[Graph]) -> Paths:
 
 
 def _from_distances(matrices: list[Array], graphs: list[Graph]) -> Paths:
-    return [(np.minimum(matrix, C.UNREACHABLE), None) for matrix in matrices]
+    return [(np.minimum(matrix, UNREACHABLE), None) for matrix in matrices]
 
 
 def _scipy_distances(graphs: list[Graph], method: str) -> list[Array]:
@@ -87,7 +87,7 @@ def _rustworkx_distances(graphs: list[Graph]) -> list[Array]:
 
 
 def _mismatch(found: Paths, expected: Paths) -> float:
-    """1 if anything differs, else 0."""
+    """The error of exact results: 1 if any distance or path differs, and otherwise 0."""
     for (distance, edges), (true_distance, true_edges) in zip(found, expected, strict=True):
         if not np.array_equal(distance, true_distance):
             return 1.0
@@ -98,7 +98,7 @@ def _mismatch(found: Paths, expected: Paths) -> float:
     return 0.0
 
 
-def cases(workload: Workload, settings: Settings) -> Iterator[Case]:
+def case(workload: Workload, settings: Settings, training: bool = False) -> Case:
     config, first, hops = settings.config, workload.batches[0], settings.config.multi_hop_max_dist
     cpu = torch.device("cpu")
     if workload.largest() > _MOST_CYTHON_NODES:  # the padded reference would not fit
@@ -118,7 +118,7 @@ def cases(workload: Workload, settings: Settings) -> Iterator[Case]:
         if workload.largest() > most_nodes:
             raise Unavailable(f"left out above {most_nodes} nodes, where it takes minutes")
         for batch in workload.batches:
-            depth = cap or int(collate(batch, config).relation_distance.max())
+            depth = cap or int(gf.collate(batch, config).relation_distance.max())
             pairs = len(batch) * max(graph["num_nodes"] for graph in batch) ** 2
             memory.require(pairs * (depth + 2) * batch[0]["edge_feat"].shape[1] * 12, cpu)
         return contender(build, _from_padded, note, peer=not note.startswith("ours"))
@@ -145,9 +145,7 @@ def cases(workload: Workload, settings: Settings) -> Iterator[Case]:
     on_the_fly = functools.partial(hf.GraphormerDataCollator, on_the_fly_processing=True)
     numba = functools.partial(reference.dense_batch, config=config)
     contenders = {
-        OURS: lambda: contender(
-            functools.partial(collate, config=config), _from_packed, peer=False
-        ),
+        OURS: lambda: contender(lambda x: gf.collate(x, config), _from_packed, peer=False),
         "hf-collator": lambda: padded(on_the_fly(), "ours, dense"),
         "hf-collator-capped": lambda: padded(
             on_the_fly(multi_hop_max_dist=hops), "ours, dense", hops
@@ -162,4 +160,4 @@ def cases(workload: Workload, settings: Settings) -> Iterator[Case]:
         "scipy": scipy,
         "rustworkx": lambda: contender(_rustworkx_distances, _from_distances, "distances only"),
     }
-    yield Case("preprocess", "collation", workload, f"{hops} hops", 0, contenders)
+    return Case("preprocess", "collation", workload, f"{hops} hops", 0, contenders)

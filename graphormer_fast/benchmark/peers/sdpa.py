@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..config import GraphormerConfig
-from ..model import Graphormer
+from ...config import GraphormerConfig
+from ...model import Graphormer
+from .padding import aligned_head_dim
 
 
 def _linear(weight: Tensor, bias: Tensor) -> nn.Linear:
@@ -18,27 +19,27 @@ def _linear(weight: Tensor, bias: Tensor) -> nn.Linear:
 
 
 class SdpaLayer(nn.Module):
-    """A preset's layer: post-LayerNorm and GELU. One product gives q, k and v."""
+    """A preset's layer: post-LayerNorm and GELU. One matmul gives q, k and v."""
 
     @torch.no_grad()
-    def __init__(self, ours: Any, config: GraphormerConfig, head_dim: int) -> None:
-        """Heads are widened to `head_dim` with weights of zero, which get no gradient."""
+    def __init__(self, ours: Any, config: GraphormerConfig, aligned: bool) -> None:
+        """`aligned` widens the heads for a GPU, with weights of zero that get no gradient."""
         super().__init__()
         self.config, self.heads = config, config.num_attention_heads
-        self.scale = (config.embedding_dim // self.heads) ** -0.5
-        attention = ours.self_attn
+        head_dim, attention = config.embedding_dim // self.heads, ours.self_attn
+        self.scale = head_dim**-0.5
+        zeros = aligned_head_dim(head_dim) - head_dim if aligned else 0
 
         def widened(x: Tensor) -> Tensor:
-            x = x.unflatten(-1, (self.heads, -1))
-            return F.pad(x, (0, head_dim - x.shape[-1])).flatten(-2)
+            return F.pad(x.unflatten(-1, (self.heads, -1)), (0, zeros)).flatten(-2)
 
         maps = (attention.q_proj, attention.k_proj, attention.v_proj)
         self.qkv = _linear(
             torch.cat([widened(part.weight.T).T for part in maps]).contiguous(),
             torch.cat([widened(part.bias) for part in maps]),
         )
-        self.merge = _linear(widened(attention.out_proj.weight), attention.out_proj.bias)
-        self.first_norm, self.expand, self.contract, self.second_norm = copy.deepcopy(
+        self.out_proj = _linear(widened(attention.out_proj.weight), attention.out_proj.bias)
+        self.attn_norm, self.fc1, self.fc2, self.ffn_norm = copy.deepcopy(
             (ours.self_attn_layer_norm, ours.fc1, ours.fc2, ours.final_layer_norm)
         )
 
@@ -48,17 +49,17 @@ class SdpaLayer(nn.Module):
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         p = config.attention_dropout * self.training
         mixed = F.scaled_dot_product_attention(q, k, v, bias, p, scale=self.scale)
-        x = self.first_norm(x + self.merge(mixed.transpose(1, 2).flatten(2)))
-        hidden = F.dropout(F.gelu(self.expand(x)), config.activation_dropout, self.training)
-        return self.second_norm(x + self.contract(hidden))
+        x = self.attn_norm(x + self.out_proj(mixed.transpose(1, 2).flatten(2)))
+        hidden = F.dropout(F.gelu(self.fc1(x)), config.activation_dropout, self.training)
+        return self.ffn_norm(x + self.fc2(hidden))
 
 
 class SdpaLayers(nn.Module):
-    def __init__(self, model: Graphormer, head_dim: int, depth: int | None = None) -> None:
+    def __init__(self, model: Graphormer, aligned: bool, depth: int | None = None) -> None:
         """A copy of the model's layers, or of the first `depth`."""
         super().__init__()
         ours = list(model.encoder.graph_encoder.layers)[:depth]
-        self.layers = nn.ModuleList(SdpaLayer(layer, model.config, head_dim) for layer in ours)
+        self.layers = nn.ModuleList(SdpaLayer(layer, model.config, aligned) for layer in ours)
 
     def forward(self, x: Tensor, bias: Tensor) -> Tensor:
         for layer in self.layers:

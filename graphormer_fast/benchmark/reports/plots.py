@@ -4,13 +4,13 @@ import math
 from pathlib import Path
 from typing import Any
 
-from ..atomic import replacing
-from .case import OURS
-from .report import Result, conditions, data, figure, title
+from ...atomic import replacing
+from ..case import OURS
+from .tables import Result, conditions, figure, graphs_of, timed_rows, title
 
 
 def _whiskers(results: list[Result], rates: list[float]) -> list[list[float]]:
-    """From each rate down and up to its quartiles."""
+    """The distances from each rate to its lower and to its upper quartile."""
     pairs = list(zip(results, rates, strict=True))
     return [
         [rate * abs(one["median_ms"] / one["quartiles_ms"][end] - 1) for one, rate in pairs]
@@ -47,7 +47,7 @@ def _draw_sweep(axes: Any, cases: list[Result]) -> None:
 
 
 def _draw_bars(axes: Any, case: Result) -> None:
-    timed = [result for result in reversed(case["contenders"]) if "median_ms" in result]
+    timed = list(reversed(timed_rows(case).values()))
     rates = [result["graphs_per_s"] for result in timed]
     colors = ["C0" if one["name"] == OURS else "C7" if one["peer"] else "C9" for one in timed]
     names = [result["name"] for result in timed]
@@ -74,7 +74,7 @@ def write_plot(path: Path, machine: Result, dtype: str, cases: list[Result]) -> 
         )
         for place, (name, group) in enumerate(panels.items(), 1):
             axes = picture.add_subplot(rows, columns, place)
-            graphs = "random graphs of equal size" if len(group) > 1 else data(group[0])
+            graphs = "random graphs of equal size" if len(group) > 1 else graphs_of(group[0])
             lines = [name, graphs, ", ".join(conditions(group[0], dtype))]
             axes.set_title("\n".join(filter(None, lines)), fontsize="medium")
             if len(group) > 1:

@@ -1,0 +1,1 @@
+"""Results as tables, JSON files and plots. docs/benchmark.md describes them."""

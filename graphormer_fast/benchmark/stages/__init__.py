@@ -1,0 +1,1 @@
+"""What is timed. Each stage has `PEERS` and `case(workload, settings, training)`."""
