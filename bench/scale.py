@@ -20,7 +20,9 @@ from graphormer_fast.benchmark.workloads.graph_files import read_npz
 from graphormer_fast.data.synthetic import random_molecule
 
 CPU = torch.device("cpu")
-CONFIG = gf.GraphormerConfig.preset("slim", clamp_degrees=True, directed_degrees=False)
+CONFIG = gf.GraphormerConfig.preset(
+    "slim", clamp_degrees=True, clamp_distances=True, directed_degrees=False
+)
 
 
 def cost(call: Callable[[], Any], repeats: int = 3) -> str:

@@ -27,12 +27,13 @@ def test_arrays(tmp_path, bench):
     assert len(cases) == 3 and all(one["error"] < 1e-5 for case in cases for one in case.values())
 
 
-def test_a_hub_with_more_neighbours_than_the_tables_have_rows(tmp_path, bench):
-    edge_index = np.stack([np.zeros(519, int), np.arange(1, 520)])
+@pytest.mark.parametrize("sources", [np.zeros(519, int), np.arange(519)], ids=["hub", "path"])
+def test_degrees_and_distances_beyond_the_tables(tmp_path, bench, sources):
+    edge_index = np.stack([sources, np.arange(1, 520)])
     np.savez(
-        path := tmp_path / "star.npz", node_ptr=[0, 520], edge_ptr=[0, 519], edge_index=edge_index
+        path := tmp_path / "g.npz", node_ptr=[0, 520], edge_ptr=[0, 519], edge_index=edge_index
     )
-    assert bench("model", "--file", path, "--shape", "1x4", "--only", "inference", "--peers")
+    assert len(bench("--file", path, "--shape", "1x4", "--only", "inference", "--peers")) == 3
 
 
 def test_saved_pyg_graphs(tmp_path, bench, capsys):

@@ -49,13 +49,14 @@ class Workload:
         return max(map(max, self.sizes())) - 1
 
     def fitted(self, config: GraphormerConfig) -> GraphormerConfig:
-        """The config, with tables that hold these graphs' features and degrees."""
+        """The config, changed so that it takes these graphs' features, degrees and distances."""
         first = self.batches[0][0]
         return dataclasses.replace(
             config,
             num_atoms=max(config.num_atoms, _ROWS_PER_COLUMN * first["node_feat"].shape[1]),
             num_edges=max(config.num_edges, _ROWS_PER_COLUMN * first["edge_feat"].shape[1]),
             clamp_degrees=self.largest() >= config.num_in_degree - 1,
+            clamp_distances=True,
             directed_degrees=False,  # as in transformers, which the peers are compared with
         )
 
