@@ -28,7 +28,7 @@ def chain(nodes: int) -> dict[str, Any]:
 
 
 def in_a_layer(operands: list[Tensor], batch: gf.GraphBatch, training: bool) -> Callable[[], Any]:
-    from graphormer_fast.kernels import launch
+    from graphormer_fast.kernels.attention import launch
 
     *qkv, table = operands
     pairs, seed = launch.prepare(batch.layout, table), torch.tensor(1) if training else None

@@ -116,9 +116,9 @@ def attention_backward(
     sizes: _Array,
     out: _Array,
     stats: _Array,
-    d_out: _Array,
-    d_qkv: Sequence[_Array] | None,
-    d_table: _Array | None,
+    grad_out: _Array,
+    grad_qkv: Sequence[_Array] | None,
+    grad_table: _Array | None,
     distinct_ids: bool,
     scale: float,
     dropout: float,
@@ -139,29 +139,33 @@ def add_norm_forward(
     threads: int,
 ) -> None: ...
 def add_norm_backward(
-    d_out: _Array,
+    grad_out: _Array,
     weight: _Array | None,
     normalized: _Array | None,
     inverse_std: _Array | None,
-    d_residual: _Array,
-    d_branch: _Array | None,
-    d_affine: _Array | None,  # [2, width]: weight and bias
+    grad_residual: _Array,
+    grad_branch: _Array | None,
+    grad_norm: _Array | None,  # [2, width]: weight and bias
     dropout: float,
     seed: int,
     threads: int,
 ) -> None: ...
 def gelu(
-    x: _Array, d_out: _Array | None, out: _Array, dropout: float, seed: int, threads: int
+    x: _Array, grad_out: _Array | None, out: _Array, dropout: float, seed: int, threads: int
 ) -> None: ...
 def ask_for_huge_pages(array: _Array) -> None: ...
 
-# `layer` is from ops/layer_cpu.py's `described`, and `gradients` has an array for each name
-# that needs one, "x" among them.
+# `layer` comes from `layer_fields` in ops/layer/cpu.py. `gradients` has an array for "x", and for
+# each other name that needs a gradient.
 def layer_forward(
-    layer: dict[str, Any], out: _Array, kept: _Array | None, threads: int
+    layer: dict[str, Any], out: _Array, saved: _Array | None, threads: int
 ) -> None: ...
 def layer_backward(
-    layer: dict[str, Any], kept: _Array, d_out: _Array, gradients: dict[str, _Array], threads: int
+    layer: dict[str, Any],
+    saved: _Array,
+    grad_out: _Array,
+    gradients: dict[str, _Array],
+    threads: int,
 ) -> None: ...
 
 PANEL: int
@@ -209,9 +213,9 @@ def linear_forward(
 def linear_backward(
     x: _Array,
     weight: _Array,
-    d_out: _Array,
-    d_x: _Array | None,
-    d_weight: _Array | None,
-    d_bias: _Array | None,
+    grad_out: _Array,
+    grad_x: _Array | None,
+    grad_weight: _Array | None,
+    grad_bias: _Array | None,
     threads: int,
 ) -> None: ...

@@ -17,7 +17,8 @@ except ModuleNotFoundError as error:
 
 
 def _openmp_libraries() -> Iterator[str]:
-    """Where torch's runtime may be, best first. Two runtimes would fight for the cores."""
+    """Candidate paths of torch's OpenMP runtime, best first. A second one would compete for
+    cores."""
     torch = sys.modules.get("torch")
     if extension := getattr(sys.modules.get("torch._C"), "__file__", None):
         yield extension  # except on Windows, a look-up goes on into what a library links to
@@ -52,13 +53,13 @@ def threads() -> int:
     return torch.get_num_threads() if torch else 0
 
 
-def _spare_torch_a_hang() -> None:
-    """Our threads are torch's too, and in a forked child it would wait for them forever."""
+def _use_one_thread_after_fork() -> None:
+    """We share torch's OpenMP threads. Once they have run, torch would hang in a forked child."""
     if C.has_used_threads() and (torch := sys.modules.get("torch")):
         torch.set_num_threads(1)
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_spare_torch_a_hang)
+    os.register_at_fork(after_in_child=_use_one_thread_after_fork)
 
 __all__ = ["OPENMP", "C", "threads"]

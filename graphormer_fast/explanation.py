@@ -18,7 +18,7 @@ _WORDS = {
 
 
 def _rows(module: nn.Module, name: str) -> Iterator[tuple[str, Route]]:
-    """A module takes part with `graphormer_fast_routes()`: its parts' names and routes."""
+    """Each part's name and route, from the modules that define `graphormer_fast_routes()`."""
     if hasattr(type(module), "graphormer_fast_routes"):
         for part, route in module.graphormer_fast_routes():  # type: ignore[operator]
             yield ".".join(filter(None, (name, part))), route
@@ -28,13 +28,17 @@ def _rows(module: nn.Module, name: str) -> Iterator[tuple[str, Route]]:
 
 
 def _family(row: tuple[str, Route]) -> tuple[str, Route]:
-    """Neighbours share a line if they differ in their numbers alone."""
+    """Consecutive parts share a line if they have one route and their names differ only in
+    digits."""
     return re.sub(r"\d+", "", row[0]), row[1]
 
 
 def explain(model: nn.Module) -> str:
-    """The routes of a call made here: on the model's device, in its mode, and under the present
-    autocast and gradient settings. Takes our modules, or a frozen or accelerated model."""
+    """Lists the route that each part of a model would take if it were called now.
+
+    That depends on the model's device and mode, and on the current autocast and gradient settings.
+    It takes our modules, a frozen model or an accelerated host.
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
     rows = []

@@ -1,4 +1,4 @@
-"""The two encodings on packed tokens: reads their modules, and takes the chooser's route."""
+"""Computes the token embeddings and the bias table from the modules that hold their weights."""
 
 from typing import Any
 
@@ -6,38 +6,57 @@ import torch
 from torch import Tensor
 
 from .batch import GraphBatch
-from .ops.chooser import Route, choose_lookups
-from .ops.description import Called, describe_rows
-from .ops.embedding import EMBEDDING, Embedding
-from .ops.table import NO_LIMIT, TABLE, Table
+from .ops.chooser import Route, choose
+from .ops.description import OpaqueModule, describe_embedding
+from .ops.encodings import triton
+from .ops.encodings.definition import BIAS_TABLE, EMBEDDING, NO_LIMIT, BiasTable, Embedding
 
 
 def _lookups(module: Any, *names: str) -> list[Any]:
-    return [describe_rows(getattr(module, name)) for name in names]
+    return [describe_embedding(getattr(module, name)) for name in names]
 
 
 def _callable(lookups: list[Any]) -> list[Any]:
-    return [part.module if type(part) is Called else part for part in lookups]
+    return [part.module if type(part) is OpaqueModule else part for part in lookups]
+
+
+def _choose(
+    backend: str,
+    trial: Any,
+    vnode: Tensor,
+    lookups: list[Any],
+    items: int,
+    features: int,
+    hop_weights: Tensor | None = None,
+) -> Route:
+    """Only Triton has kernels for the encodings."""
+    route = choose(backend, vnode, hop_weights)
+    if route.name != "triton":
+        return Route("reference", route.reason)
+    reason = triton.obstacle(backend, trial, vnode, lookups, items, features, hop_weights)
+    return Route("reference", reason) if reason else route
 
 
 def embedding_route(
     module: Any, backend: str, tokens: int = 1, features: int = 9
 ) -> tuple[Route, list[Any]]:
-    """With the first fields of `Embedding`. The defaults stand for a few molecules."""
+    """The route, and the weights that `Embedding` starts with. The defaults describe small
+    molecules."""
     lookups = _lookups(module, "atom_encoder", "in_degree_encoder", "out_degree_encoder")
     vnode = module.graph_token.weight
-    route = choose_lookups(backend, "embedding", vnode, lookups, tokens, features)
+    route = _choose(backend, triton.embedding_trial, vnode, lookups, tokens, features)
     return route, [vnode, *_callable(lookups)]
 
 
 def table_route(
     module: Any, backend: str, relations: int = 1, features: int = 3
 ) -> tuple[Route, list[Any]]:
-    """With the first fields of `Table`. The defaults stand for a few molecules."""
+    """The route, and the weights that `BiasTable` starts with. The defaults describe small
+    molecules."""
     lookups = _lookups(module, "spatial_pos_encoder", "edge_encoder")
     hop_weights = module.edge_dis_encoder.weight if module.edge_type == "multi_hop" else None
     vnode = module.graph_token_virtual_distance.weight
-    route = choose_lookups(backend, "table", vnode, lookups, relations, features, hop_weights)
+    route = _choose(backend, triton.table_trial, vnode, lookups, relations, features, hop_weights)
     return route, [vnode, *_callable(lookups), hop_weights]
 
 
@@ -56,7 +75,7 @@ def embed_tokens(module: Any, batch: GraphBatch, perturb: Tensor | None, backend
 
 
 def relation_table(module: Any, batch: GraphBatch, masked_from: int, backend: str) -> Tensor:
-    """[relations, heads], with `-inf` from this distance on."""
+    """The bias table, [relations, heads], with `-inf` for distances from `masked_from` on."""
     for name in ("edge_encoder", "spatial_pos_encoder"):
         if getattr(getattr(module, name), "scale_grad_by_freq", False) and torch.is_grad_enabled():
             raise ValueError(
@@ -68,7 +87,7 @@ def relation_table(module: Any, batch: GraphBatch, masked_from: int, backend: st
     paths = batch.relation_edges[:, :1] if hop_weights is None else batch.relation_edges
     if hop_weights is not None and hop_weights.numel() < paths.shape[1] * vnode.shape[1] ** 2:
         raise ValueError(f"edge_dis_encoder has no weights for {paths.shape[1]} hops")
-    inputs = Table(
+    inputs = BiasTable(
         vnode=vnode,
         spatial=spatial,
         edges=edges,
@@ -79,4 +98,4 @@ def relation_table(module: Any, batch: GraphBatch, masked_from: int, backend: st
         longest=module.multi_hop_max_dist if module.multi_hop_max_dist > 0 else NO_LIMIT,
         masked_from=min(masked_from, NO_LIMIT),
     )
-    return TABLE(inputs, route.name)
+    return BIAS_TABLE(inputs, route.name)

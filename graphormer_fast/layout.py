@@ -1,43 +1,87 @@
-"""Which tokens attend to which: all that attention knows of a batch."""
+"""Which tokens attend to which. This is all that the attention kernels know of a batch."""
 
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from .kernels import plan
+# Query rows per Triton program. With 64, Triton would use Hopper's `wgmma` on operands in
+# registers, which the assemblers that it bundles before 3.9 are reported to miscompile.
+TILE = 32
+
+# The columns of the plan, which has a row per tile: the graph's first token and its size, the
+# tile's first row within the graph, that row's first pair, and the stride between two rows' pairs.
+TOKEN, SIZE, START, PAIR, PITCH = range(5)
+FIELDS = 5
+
+
+def max_tiles(graphs: int, tokens: int) -> int:
+    """An upper bound on the tiles: each graph, and all spare tokens, may end in a partial tile."""
+    return graphs + 1 + tokens // TILE
+
+
+def plan_tiles(sizes: NDArray[np.int64], spare: int = 0, count: int = 0) -> NDArray[np.int64]:
+    """Cuts graphs into tiles of TILE rows: [tiles + 1, FIELDS], padded to `count` with empty tiles.
+
+    The plan depends on the graphs' sizes alone, so it serves every dtype, head dim and device. Its
+    last row is always empty, and that row's PAIR is the number of pairs in use. Each of the `spare`
+    tokens after the graphs attends only to itself. They share tiles with a PITCH of 0.
+    """
+    graphs = len(sizes)
+    tiles = np.zeros((graphs + 1, FIELDS), np.int64)
+    tiles[:-1, SIZE] = tiles[:-1, PITCH] = sizes
+    np.add.accumulate(sizes, out=tiles[1:, TOKEN])
+    np.add.accumulate(sizes * sizes, out=tiles[1:, PAIR])
+    further = np.maximum(tiles[:, SIZE] - 1, 0) // TILE
+    if further.any():
+        places = np.arange(graphs + 1) + further.cumsum() - further
+        tiles = tiles.repeat(further + 1, axis=0)
+        tiles[:, START] = (np.arange(len(tiles)) - places.repeat(further + 1)) * TILE
+        tiles[:, PAIR] += tiles[:, START] * tiles[:, PITCH]
+    if not spare and not count:
+        return tiles
+    rest = tiles[-1:].repeat(max(count + 1 - (len(tiles) - 1), -(-spare // TILE) + 1), axis=0)
+    before = np.minimum(np.arange(len(rest)) * TILE, spare)
+    rest[:, TOKEN] += before
+    rest[:, PAIR] += before
+    rest[:, SIZE] = np.minimum(spare - before, TILE)
+    return np.concatenate([tiles[:-1], rest])
 
 
 class PairLayout(NamedTuple):
-    """Graphs end to end. Their pairs come graph after graph, row-major over tokens^2.
+    """Graphs packed end to end. Their pairs follow graph after graph, each in row-major order.
 
-    Under a capacity, spare tokens follow, each a graph of its own, and then unused pairs.
+    Under a capacity, spare tokens follow the graphs, each as a graph of its own. Unused pairs
+    follow theirs.
     """
 
     sizes: Tensor
-    """Tokens per graph, on the host. Under a capacity it is [tokens], ends in ones and then zeros,
-    and moves with the rest. No GPU kernel reads it."""
+    """[graphs]: tokens per graph, on the CPU. Under a capacity it is [tokens], ends in ones and
+    then zeros, and moves to the device with the batch. No GPU kernel reads it."""
     ids: Tensor
     """[pairs], uint16 or int32: each pair's row in the table."""
     distinct: bool
-    """No two pairs share an id."""
+    """Whether no two pairs share an id."""
     tiles: Tensor
-    """The sizes as a device needs them: see `plan.plan_tiles`."""
+    """[tiles + 1, FIELDS]: the sizes in the form that GPU kernels read. See `plan_tiles`."""
     padded: Tensor
-    """[graphs, most tokens of a graph, 0]. As a shape, these are sizes for the compiler too."""
+    """[graphs, tokens of the largest graph, 0]. It is empty: its shape carries those two numbers,
+    so that torch.compile can treat them as dynamic sizes."""
 
     @staticmethod
     def of(sizes: Tensor, ids: Tensor, distinct: bool = False) -> "PairLayout":
-        """Plans on the host, and sends the plan to the ids' device without waiting."""
+        """Plans the tiles on the CPU, and copies them to the device of `ids` without
+        synchronizing."""
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(PairLayout.of)(sizes, ids, distinct)
         counts = np.array(sizes.tolist(), np.int64)
         if counts.min(initial=0) < 0 or counts @ counts != ids.shape[0]:
             raise ValueError("the graphs' sizes do not match relation_ids")
-        tiles = torch.from_numpy(plan.plan_tiles(counts))
+        tiles = torch.from_numpy(plan_tiles(counts))
         if not ids.is_cpu:
-            # From pageable memory, the copy would wait for the kernels before it.
+            # A copy from pageable memory would synchronize.
             pinned = ids.is_cuda and type(ids) is Tensor
             if pinned and torch.cuda.is_current_stream_capturing():
                 raise RuntimeError(
@@ -49,7 +93,7 @@ class PairLayout(NamedTuple):
         return PairLayout(sizes, ids, distinct, tiles, padded)
 
     def with_spares(self, graphs: int, tokens: int, pairs: int, largest: int) -> "PairLayout":
-        """On the host: the layout whose shapes follow from these four numbers alone.
+        """Pads a layout on the CPU, so that all of its shapes depend on these four numbers alone.
 
         A spare graph has one token. The ids of spare pairs are zero.
         """
@@ -60,13 +104,13 @@ class PairLayout(NamedTuple):
         sizes[: len(counts)] = counts
         ids = np.zeros(pairs, given.dtype)
         ids[: len(given)] = given
-        tiles = plan.plan_tiles(sizes[:graphs], tokens - used, plan.most_tiles(graphs, tokens))
+        tiles = plan_tiles(sizes[:graphs], tokens - used, max_tiles(graphs, tokens))
         padded = self.padded.new_empty((graphs, largest, 0))
         tensor = torch.from_numpy
         return PairLayout(tensor(sizes), tensor(ids), False, tensor(tiles), padded)
 
     def with_ids(self, ids: Tensor, distinct: bool = False) -> "PairLayout":
-        """The same graphs, and so the same plan."""
+        """The same graphs with other relation ids, [pairs]."""
         if ids.shape != self.ids.shape:
             raise ValueError(
                 f"relation_ids must be [pairs] = {list(self.ids.shape)}, not {list(ids.shape)}"
@@ -82,16 +126,16 @@ class PairLayout(NamedTuple):
         """[2, pairs]: each pair's query and key. Unused pairs name the last token twice."""
         tiles = self.tiles
         pairs = torch.arange(self.ids.shape[0], device=tiles.device)
-        tile = torch.searchsorted(tiles[:, plan.PAIR].contiguous(), pairs, right=True) - 1
+        tile = torch.searchsorted(tiles[:, PAIR].contiguous(), pairs, right=True) - 1
         token, _, start, first_pair, pitch = (column[tile] for column in tiles.unbind(1))
         place, spare = pairs - first_pair, pitch == 0
         pitch = pitch.clamp(min=1)
         found = torch.stack([start + place // pitch, torch.where(spare, place, place % pitch)])
-        return torch.minimum(token + found, tiles[-1, plan.TOKEN] - 1)
+        return torch.minimum(token + found, tiles[-1, TOKEN] - 1)
 
     def graph_spans(self) -> tuple[Tensor, Tensor, Tensor]:
-        """On the device, each [graphs]: a graph's first token, size and first pair."""
-        opened = (self.tiles[:, plan.START] == 0).cumsum(0)
+        """Each graph's first token, size and first pair: three [graphs] tensors on the device."""
+        opened = (self.tiles[:, START] == 0).cumsum(0)
         graphs = torch.arange(self.padded.shape[0], device=opened.device)
         first = self.tiles[torch.searchsorted(opened, graphs, right=True)]
-        return first[:, plan.TOKEN], first[:, plan.SIZE], first[:, plan.PAIR]
+        return first[:, TOKEN], first[:, SIZE], first[:, PAIR]

@@ -14,15 +14,15 @@ from .ops.attention.op import check_table
 from .ops.chooser import Route, choose
 from .ops.description import (
     ACTIVATIONS,
-    Called,
     Layer,
+    OpaqueModule,
     SelfAttention,
     called_parts,
     describe_attention,
     describe_layer,
     edit_of,
-    know,
     name_within,
+    remember_forward,
 )
 from .ops.layer import steps
 from .ops.layer.route import choose_layer
@@ -55,7 +55,7 @@ def _make_embedding(rows: int, width: int, config: GraphormerConfig, padded: boo
 
 
 class GraphNodeFeature(nn.Module):
-    """The first states: atom embeddings plus the centrality encoding, and the VNode."""
+    """The token embeddings: atom embeddings plus the centrality encoding, and the VNode."""
 
     def __init__(self, config: GraphormerConfig) -> None:
         super().__init__()
@@ -92,7 +92,7 @@ class GraphAttnBias(nn.Module):
         self.graph_token_virtual_distance = _make_embedding(1, heads, config, False)
 
     def forward(self, batch: GraphBatch, *, backend: str = "auto") -> Tensor:
-        """The table for `attention`: [relations, heads]."""
+        """The bias table for `attention`: [relations, heads]."""
         check_batch(batch, self.config, self.graph_token_virtual_distance.weight)
         if batch.own_relations:
             raise ValueError(
@@ -104,7 +104,7 @@ class GraphAttnBias(nn.Module):
 
 
 def _part(module: nn.Module, name: str) -> Any:
-    """`getattr`, without the slow detour that it takes for a submodule."""
+    """`getattr`, without the slow detour through `Module.__getattr__` for a submodule."""
     found = module._modules.get(name)
     return getattr(module, name) if found is None else found
 
@@ -115,7 +115,7 @@ def _edits(module: nn.Module, description: Layer | SelfAttention) -> str:
 
 
 class MultiheadAttention(nn.Module):
-    """Projections around `attention`."""
+    """Multi-head self-attention: the four projections around `attention`."""
 
     def __init__(self, config: GraphormerConfig) -> None:
         super().__init__()
@@ -147,7 +147,7 @@ class MultiheadAttention(nn.Module):
         """[tokens, width] to [tokens, width], or to the tokens listed in `rows`."""
         check_table(table, batch, x.shape[0], self.num_heads)
         attention = self.describe()
-        # An edited part sees all tokens.
+        # A module with a hook or an edit must see all tokens, so `rows` is then applied last.
         early = None if called_parts(attention) else rows
         out = steps.self_attention(attention, x, table, batch.layout, backend, early)
         return out if early is rows else steps.select(out, rows)
@@ -195,15 +195,15 @@ class GraphormerGraphEncoderLayer(nn.Module):
     ) -> Tensor:
         """[tokens, width] to [tokens, width], or to the tokens listed in `rows`."""
         layer = self.describe()
-        if isinstance(layer.attention, Called):
+        if isinstance(layer.attention, OpaqueModule):
 
             def attend(states: Tensor) -> Tensor:
                 return self.self_attn(states, table, batch, rows=None, backend=backend)
 
-            layer = layer._replace(attention=Called(attend, layer.attention.reason))
+            layer = layer._replace(attention=OpaqueModule(attend, layer.attention.reason))
         else:
             check_table(table, batch, x.shape[0], layer.attention.heads)
-        # An edited part sees all tokens.
+        # A module with a hook or an edit must see all tokens, so `rows` is then applied last.
         early = None if called_parts(layer) else rows
         out = run_layers([layer], x, table, batch.layout, backend, early)
         return out if early is rows else steps.select(out, rows)
@@ -212,7 +212,7 @@ class GraphormerGraphEncoderLayer(nn.Module):
         attention = _part(self, "self_attn")
         edit = edit_of(attention, MultiheadAttention)
         return describe_layer(
-            attention=Called(attention, edit) if edit else attention.describe(),
+            attention=OpaqueModule(attention, edit) if edit else attention.describe(),
             attn_norm=_part(self, "self_attn_layer_norm"),
             fc1=_part(self, "fc1"),
             activation=_part(self, "activation_fn"),
@@ -232,7 +232,7 @@ class GraphormerGraphEncoderLayer(nn.Module):
         return [("", choose_layer(backend, layer, x, table))]
 
 
-know(GraphNodeFeature)
-know(GraphAttnBias)
-know(MultiheadAttention)
-know(GraphormerGraphEncoderLayer)
+remember_forward(GraphNodeFeature)
+remember_forward(GraphAttnBias)
+remember_forward(MultiheadAttention)
+remember_forward(GraphormerGraphEncoderLayer)

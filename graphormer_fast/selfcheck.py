@@ -1,4 +1,4 @@
-"""Compares a backend with fp64. Behind `graphormer-fast check` and the tests."""
+"""Compares a backend with plain PyTorch in fp64, for `graphormer-fast check` and the tests."""
 
 import copy
 from collections.abc import Sequence
@@ -19,10 +19,11 @@ from .layout import PairLayout
 from .model import Graphormer
 from .ops.attention.op import attend, draw_seed
 from .reference.attention import packed_attention
+from .reference.compare import error_ratio, relative_error
 
 Results = dict[str, Tensor]
 
-RESULTS = ("out", "d_q", "d_k", "d_v", "d_table")
+RESULTS = ("out", "grad_q", "grad_k", "grad_v", "grad_table")
 PARITY_TOLERANCE = 1e-5
 # Below this, fp32 errors reflect the order of a sum, not a fault.
 FP32_NOISE = PARITY_TOLERANCE / 5
@@ -33,14 +34,14 @@ _FROZEN_TOLERANCES = {"fp32": PARITY_TOLERANCE, "bf16": 2e-2, "int8": 6e-2}
 class Problem:
     operands: list[Tensor]
     """q, k, v and the table."""
-    d_out: Tensor
+    grad_out: Tensor
     ids: Tensor
     sizes: Tensor
     dropout_p: float = 0.0
 
     def gradients_of(self, out: Tensor, operands: list[Tensor]) -> dict[str, Tensor]:
         wanted = {name: x for name, x in zip(RESULTS[1:], operands, strict=True) if x.requires_grad}
-        found = torch.autograd.grad(out, list(wanted.values()), self.d_out.to(out.dtype))
+        found = torch.autograd.grad(out, list(wanted.values()), self.grad_out.to(out.dtype))
         return {"out": out.detach(), **dict(zip(wanted, found, strict=True))}
 
     def fused(self, backend: str) -> dict[str, Tensor]:
@@ -71,19 +72,20 @@ def random_problem(
     dropout_p: float = 0.0,
     relations: int = 23,
 ) -> Problem:
-    """Relation 0 is masked. It hides one whole row of each graph, and the first half of another."""
+    """Random attention inputs. Relation 0 is masked, and covers one whole row of each graph and the
+    first half of another."""
     generator = torch.Generator().manual_seed(sum(sizes) + heads + head_dim)
     blocks = [torch.randint(relations, (n, n), generator=generator) for n in sizes]
     for block in blocks:
         block[1:2] = 0
         block[2:3, : len(block) // 2] = 0
     ids = torch.cat([block.flatten() for block in blocks])
-    *qkv, d_out = torch.randn(4, sum(sizes), heads, head_dim, generator=generator)
+    *qkv, grad_out = torch.randn(4, sum(sizes), heads, head_dim, generator=generator)
     table = torch.randn(relations, heads, generator=generator)
     table[0] = float("-inf")
     return Problem(
         [x.to(device, dtype).requires_grad_() for x in (*qkv, table)],
-        d_out.to(device, dtype),
+        grad_out.to(device, dtype),
         ids.to(torch.uint16 if relations <= 2**16 else torch.int32).to(device),
         torch.tensor(sizes),
         dropout_p,
@@ -91,13 +93,9 @@ def random_problem(
 
 
 def error_ratios(problem: Problem, backend: str, always_allowed: float = 0.0) -> dict[str, float]:
-    """Each result's error over the allowed one; above 1, or NaN, is a mismatch.
-
-    Errors are norms of the difference from fp64. Allowed is twice plain PyTorch's error in the
-    same dtype, where that counts as at least one rounding of the result: with few elements, plain
-    PyTorch can be exact by luck. A relative error below `always_allowed` passes regardless.
-    """
-    dtype = problem.d_out.dtype
+    """`compare.error_ratio` for attention's output and each gradient. Above 1, or NaN, is a
+    mismatch."""
+    dtype = problem.grad_out.dtype
     exact, plain, fused = problem.plain(torch.float64), problem.plain(dtype), problem.fused(backend)
     return _ratios(fused, plain, exact, dtype, always_allowed)
 
@@ -105,14 +103,10 @@ def error_ratios(problem: Problem, backend: str, always_allowed: float = 0.0) ->
 def _ratios(
     fused: Results, plain: Results, exact: Results, dtype: torch.dtype, always_allowed: float
 ) -> dict[str, float]:
-    ratios = {}
-    for name, truth in exact.items():
-        rounding = torch.finfo(dtype).eps / 2 * truth.norm()
-        allowed = 2 * torch.maximum((plain[name] - truth).norm(), rounding)
-        allowed = torch.maximum(allowed, always_allowed * truth.norm())
-        error = (fused[name] - truth).norm()
-        ratios[name] = 0.0 if error == 0 else float(error / allowed)
-    return ratios
+    return {
+        name: error_ratio(fused[name], plain[name], truth, dtype, always_allowed)
+        for name, truth in exact.items()
+    }
 
 
 def _molecules(*sizes: int) -> list[Any]:
@@ -131,9 +125,10 @@ def _random_model(backend: str, preset: str = "slim", **fields: Any) -> Graphorm
 def step_ratios(
     device: torch.device, backend: str, dtype: torch.dtype, biased: bool, **fields: Any
 ) -> dict[str, float]:
-    """As `error_ratios`, for one layer's training step with dropout, under a capacity.
+    """As `error_ratios`, for a training step of a one-layer model, with dropout and a capacity.
 
-    Below fp32, `dtype` is autocast's. `biased` adds a bias per pair, and `fields` are the config's.
+    A half-precision `dtype` is used through autocast. `biased` adds a bias per pair, and `fields`
+    go to the config.
     """
     fields |= dict.fromkeys(("dropout", "attention_dropout", "activation_dropout"), 0.1)
     model = _random_model(backend, num_hidden_layers=1, **fields).to(device)
@@ -143,21 +138,21 @@ def step_ratios(
     capacity = Capacity.fit(graphs, model.config, 3)
     batch = collate(graphs[:3], model.config, capacity=capacity).to(device)
     bias = torch.randn(capacity.pairs, model.config.num_attention_heads).to(device)
-    d_out = torch.randn(batch.num_tokens, model.config.embedding_dim).to(device)
+    grad_out = torch.randn(batch.num_tokens, model.config.embedding_dim).to(device)
 
-    def results(name: str, weights: torch.dtype, products: torch.dtype) -> dict[str, Tensor]:
+    def results(name: str, weights: torch.dtype, matmuls: torch.dtype) -> dict[str, Tensor]:
         twin = copy.deepcopy(model).to(weights)
         twin.backend, parts = name, twin.encoder.graph_encoder
         pair_bias = bias.to(weights, copy=True).requires_grad_() if biased else None
         torch.manual_seed(1)
-        with torch.autocast(device.type, products, products.itemsize == 2):
+        with torch.autocast(device.type, matmuls, matmuls.itemsize == 2):
             out = twin.encode(batch, pair_bias=pair_bias)
-        out.backward(d_out.to(out.dtype))
+        out.backward(grad_out.to(out.dtype))
         groups: dict[str, list[Any]] = {
-            "d_layer": list(parts.layers.parameters()),
-            "d_embedding": list(parts.graph_node_feature.parameters()),
-            "d_table": list(parts.graph_attn_bias.parameters()),
-        } | ({} if pair_bias is None else {"d_pair_bias": [pair_bias]})
+            "grad_layer": list(parts.layers.parameters()),
+            "grad_embedding": list(parts.graph_node_feature.parameters()),
+            "grad_table": list(parts.graph_attn_bias.parameters()),
+        } | ({} if pair_bias is None else {"grad_pair_bias": [pair_bias]})
         found = {key: torch.cat([x.grad.flatten() for x in xs]) for key, xs in groups.items()}
         return {"out": out.detach(), **found}
 
@@ -167,20 +162,20 @@ def step_ratios(
 
 
 def frozen_ratios() -> dict[str, float]:
-    """For each precision of `freeze`: the states' error from fp64 over its tolerance."""
+    """For each precision of `freeze`: the relative error of the last states, over its tolerance."""
     model = _random_model("reference", num_hidden_layers=2).eval()
     batch = collate(_molecules(1, 9, 23, 40, 70), model.config)
     found = {name: freeze(model, name).encode(batch) for name in _FROZEN_TOLERANCES}
     with torch.no_grad():
         truth = model.double().encode(batch)
     return {
-        name: float((found[name] - truth).norm() / truth.norm()) / tolerance
+        name: relative_error(found[name], truth) / tolerance
         for name, tolerance in _FROZEN_TOLERANCES.items()
     }
 
 
 def model_ratios(device: torch.device, backend: str) -> dict[str, float]:
-    """From graphs to logits and gradients: the errors from fp64 over the parity tolerance."""
+    """The relative errors of a whole model's logits and gradients, over the parity tolerance."""
     graphs = _molecules(1, 9, 23, 40, 70)
     model = _random_model(backend, num_hidden_layers=2, num_classes=4).eval()
     config = model.config
@@ -189,11 +184,11 @@ def model_ratios(device: torch.device, backend: str) -> dict[str, float]:
     def results(module: torch.nn.Module, batch: object) -> list[Tensor]:
         logits = module(batch)
         gradients = torch.autograd.grad(logits.square().sum(), list(module.parameters()))
-        return [logits.detach().cpu(), torch.cat([x.flatten() for x in gradients]).cpu()]
+        return [logits, torch.cat([x.flatten() for x in gradients])]
 
     found = results(model.to(device), collate(graphs, config).to(device))
     exact = results(dense, reference.dense_batch(graphs, config))
     return {
-        name: float((x - truth).norm() / truth.norm()) / PARITY_TOLERANCE
+        name: relative_error(x, truth) / PARITY_TOLERANCE
         for name, x, truth in zip(("logits", "gradients"), found, exact, strict=True)
     }

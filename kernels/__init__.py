@@ -1,1 +1,4 @@
-"""The Triton kernels. Internal: use `attention`. docs/triton.md describes them."""
+"""The Triton kernels and their launchers, a folder per operator. See docs/triton.md.
+
+Only options.py and layer/tensors.py can be imported without Triton.
+"""

@@ -3,7 +3,7 @@
     python scripts/compile_kernels.py sm90 --dtype bfloat16 --presets slim base [--json]
 
 It runs training and inference of a one-layer model on CPU tensors, against a driver that only
-names the target. So it finds every kernel, with the very arguments and specialisations that the
+names the target. So it finds every kernel, with the same arguments and specialisations that the
 kernel would get on that GPU.
 """
 

@@ -14,16 +14,17 @@
 namespace gf {
 namespace {
 
-// A part of a graph packs all keys and values again, which this many rows outweigh.
-constexpr Index kLeastPartRows = 48;
+// Each part of a split graph packs all keys and values again, which this many rows amortise.
+constexpr Index kMinPartRows = 48;
 // Packing a token costs about as much as this many pairs.
 constexpr Index kPairsPerToken = 12;
 
 enum class Lanes { kByShape, kHeads, kKeys };
 std::atomic<Lanes> forced{Lanes::kByShape};
 
-// Heads in the lanes need no step across lanes and look up a vector of biases at once, but the
-// heads must fill them, and wide ones crowd the caches. `size` is a typical token's graph's.
+// With heads in the lanes, softmax needs no reduction across lanes and one load gives a vector of
+// biases. But there must be enough heads to fill the lanes, and wide heads crowd the caches. `size`
+// is the number of tokens in a typical token's graph.
 bool has_keys_in_lanes(Index heads, Index dim, Index size) {
   if (const Lanes choice = forced; choice != Lanes::kByShape) return choice == Lanes::kKeys;
   const Index width = isa_for(heads).lanes;
@@ -33,7 +34,7 @@ bool has_keys_in_lanes(Index heads, Index dim, Index size) {
   return fill <= 0.5 || dim > (size > 200 ? even / 2 : even);
 }
 
-// The kernel for a problem's shape, which from here on reads a table in that kernel's layout.
+// Chooses the kernel for a problem's shape, and gives the problem a table in that kernel's layout.
 class Kernel {
  public:
   Kernel(Attention& problem, Team& team) {
@@ -117,8 +118,9 @@ std::vector<AttentionTask> whole_graphs(const Attention& problem, Team& team) {
   return tasks;
 }
 
-// Cuts graphs that cost more than 1 / shares of the total into runs of rows. Dearest first.
-// With `streams`, those too cheap to upset the balance keep their order, which memory prefers.
+// Splits graphs that cost more than 1 / shares of the total into ranges of rows, and sorts the
+// tasks by falling cost. With `streams`, tasks too cheap to upset the balance keep their order, so
+// that memory is read sequentially.
 std::vector<AttentionTask> split_rows(const std::vector<AttentionTask>& graphs, Index shares,
                                       bool streams) {
   Index total = 0;
@@ -126,7 +128,7 @@ std::vector<AttentionTask> split_rows(const std::vector<AttentionTask>& graphs, 
   std::vector<AttentionTask> tasks;
   for (AttentionTask task : graphs) {
     const Index parts = std::clamp<Index>(ceil_div(cost(task) * shares, total), 1,
-                                          std::max<Index>(task.size / kLeastPartRows, 1));
+                                          std::max<Index>(task.size / kMinPartRows, 1));
     for (Index part = 0; part < parts; ++part) {
       task.row_begin = task.size * part / parts;
       task.row_end = task.size * (part + 1) / parts;
@@ -140,9 +142,9 @@ std::vector<AttentionTask> split_rows(const std::vector<AttentionTask>& graphs, 
   return tasks;
 }
 
-// The table's gradient while it is summed: a [relations, lanes] block per shard and head group.
-// Pairs with distinct ids never meet, so their shards share a block, or the result itself
-// unless single heads would then fight over its cache lines.
+// Accumulators for the table's gradient: a [relations, lanes] block per shard and group of heads.
+// With distinct ids no two pairs write one row, so the shards share a block. That block is the
+// result itself, unless single heads would cause false sharing in it.
 class TableSums {
  public:
   TableSums(const Attention& problem, const AttentionGradients& gradients, Index lanes,
@@ -256,8 +258,8 @@ void attention_forward(Attention problem, Team& team) {
   const Index even = team.size() / std::gcd<Index>(team.size(), groups);
   const Index shares = team.size() == 1 ? 1 : ceil_div(4 * team.size(), groups * even) * even;
   const std::vector<AttentionTask> tasks = split_rows(graphs, shares, true);
-  // Threads take runs of tasks, within which each task can prefetch for the next. The runs
-  // shrink towards the end, so that all threads finish together.
+  // Threads take chains of tasks, in which each task prefetches for the next. The chains get
+  // shorter towards the end, so that all threads finish together.
   std::vector<AttentionTask> queue;
   Index left = 0;
   for (AttentionTask task : tasks) {
@@ -267,11 +269,11 @@ void attention_forward(Attention problem, Team& team) {
       left += cost(task);
     }
   }
-  std::vector<AttentionTask*> runs;
+  std::vector<AttentionTask*> chains;
   Index room = 0;
   for (std::size_t t = 0; t < queue.size(); ++t) {
     if (cost(queue[t]) > room) {
-      runs.push_back(&queue[t]);
+      chains.push_back(&queue[t]);
       room = left / (3 * team.size());
     } else {
       queue[t - 1].next = &queue[t];
@@ -279,8 +281,8 @@ void attention_forward(Attention problem, Team& team) {
     room -= cost(queue[t]);
     left -= cost(queue[t]);
   }
-  team.run(runs.size(), [&](Index run) {
-    for (const AttentionTask* task = runs[run]; task; task = task->next) {
+  team.run(chains.size(), [&](Index chain) {
+    for (const AttentionTask* task = chains[chain]; task; task = task->next) {
       kernel.passes.forward(problem, *task, team);
     }
   });
@@ -291,8 +293,9 @@ void attention_backward(Attention problem, const AttentionGradients& gradients, 
   const Kernel kernel(problem, team);
   const Index groups = kernel.groups;
 
-  // Tasks are dealt to shards ahead of time, which fixes the order of every sum. A thread takes
-  // one shard for one group of heads. The shards' tables never outgrow two dense biases by much.
+  // Tasks are assigned to shards in advance, which fixes the order of every sum. A thread takes one
+  // shard for one group of heads. All shards' tables together are at most about as large as two
+  // dense biases.
   Index shard_count = team.size() / std::gcd<Index>(team.size(), groups);
   if (gradients.table && !gradients.distinct_ids) {
     const Index rows = std::max<Index>(2 * problem.pairs, 1 << 20);

@@ -63,19 +63,19 @@ struct AttentionTask {
   const AttentionTask* next;  // what the same thread will do next, if that is known
 };
 
-// What the kernel for graphs of `size` tokens has in its vector lanes: "heads" or "keys". The two
-// differ by rounding only.
+// Which kernel runs graphs of `size` tokens: the one with "heads" or with "keys" in its vector
+// lanes. Their results differ by rounding only.
 const char* attention_kernel(Index heads, Index dim, Index size);
 
-// Forces one of them; the empty name restores the choice by shape.
+// Forces one kernel. The empty name restores the choice by shape.
 void select_attention_kernel(const std::string& name);
 
 // Refuses shapes that the kernels lack, and sizes that disagree with the tokens and pairs.
 // Pairs after the last graph's are allowed, and never read.
 void check_sizes(const Attention& problem);
 
-// The kernels load whole vectors of heads, so a table with fewer columns is copied wider. The
-// problem then points into the result. Both passes do this themselves if it is still needed.
+// The kernels load whole vectors of heads, so a table with fewer columns is copied with padding,
+// and the problem then points into the returned copy. Both passes call this themselves.
 std::vector<float> widen_table(Attention& problem);
 
 void attention_forward(Attention problem, Team& team);

@@ -31,7 +31,7 @@ struct AttentionKernel {
   void (*backward)(const Attention&, const AttentionGradients&, const AttentionTask&, Team&);
 };
 
-// By what is in the vector lanes.
+// The two attention kernels, named after what their vector lanes hold.
 struct AttentionKernels {
   AttentionKernel heads, keys;
 };

@@ -12,7 +12,7 @@ namespace {
 
 // Blocks are taken and returned in stack order, so each depth of nesting keeps its own.
 thread_local std::vector<Scratch::Block> spare_blocks;
-constexpr std::size_t kMostNesting = 4;
+constexpr std::size_t kMaxNesting = 4;
 #ifdef __SANITIZE_ADDRESS__  // an earlier call's larger block would hide an overrun
 constexpr std::size_t kKeptBytes = 0;
 #else
@@ -32,7 +32,7 @@ void ask_for_huge_pages([[maybe_unused]] const void* data, [[maybe_unused]] std:
 
 Scratch::Scratch(std::size_t bytes) {
   if (spare_blocks.empty()) {
-    spare_blocks.reserve(kMostNesting);  // so that the destructor cannot fail
+    spare_blocks.reserve(kMaxNesting);  // so that the destructor cannot fail
   } else {
     block_ = std::move(spare_blocks.back());
     spare_blocks.pop_back();
@@ -47,7 +47,7 @@ Scratch::Scratch(std::size_t bytes) {
 
 Scratch::~Scratch() {
   if (block_.count * sizeof(Line) > kKeptBytes) block_ = {};
-  if (spare_blocks.size() < kMostNesting) spare_blocks.push_back(std::move(block_));
+  if (spare_blocks.size() < kMaxNesting) spare_blocks.push_back(std::move(block_));
 }
 
 }  // namespace gf

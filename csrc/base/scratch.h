@@ -6,7 +6,8 @@
 
 namespace gf {
 
-// For a large array that is fresh in every step, whose page faults would take a tenth of the step.
+// Asks for huge pages for a large array that is allocated anew in every step. Its page faults would
+// otherwise take a tenth of the step.
 void ask_for_huge_pages(const void* data, std::size_t bytes);
 
 class Scratch {

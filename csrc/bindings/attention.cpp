@@ -1,4 +1,4 @@
-// Attention. Python allocates its outputs.
+// Bindings of attention. Python allocates its outputs.
 #include "attention.h"
 
 namespace gf::bindings {
@@ -44,18 +44,18 @@ void forward(const Array& q, const Array& k, const Array& v, const Array& table,
 }
 
 void backward(const Array& q, const Array& k, const Array& v, const Array& table, const Array& ids,
-              const Array& sizes, const Array& out, const Array& stats, const Array& d_out,
-              const std::optional<std::array<Array, 3>>& d_qkv, const Optional& d_table,
+              const Array& sizes, const Array& out, const Array& stats, const Array& grad_out,
+              const std::optional<std::array<Array, 3>>& grad_qkv, const Optional& grad_table,
               bool distinct_ids, float scale, double dropout, std::uint64_t seed, int threads) {
   const Attention p = make_attention(q, k, v, table, ids, sizes, out, stats, scale, dropout, seed);
   AttentionGradients g{};
-  g.out = input_rows(d_out, "d_out", p);
-  if (d_qkv) {
-    g.q = output_rows((*d_qkv)[0], "d_q", p);
-    g.k = output_rows((*d_qkv)[1], "d_k", p);
-    g.v = output_rows((*d_qkv)[2], "d_v", p);
+  g.out = input_rows(grad_out, "grad_out", p);
+  if (grad_qkv) {
+    g.q = output_rows((*grad_qkv)[0], "grad_q", p);
+    g.k = output_rows((*grad_qkv)[1], "grad_k", p);
+    g.v = output_rows((*grad_qkv)[2], "grad_v", p);
   }
-  if (d_table) g.table = output<float>(*d_table, "d_table", {p.relations, p.heads});
+  if (grad_table) g.table = output<float>(*grad_table, "grad_table", {p.relations, p.heads});
   g.distinct_ids = distinct_ids;
   without_gil(threads, [&](Team& team) { attention_backward(p, g, team); });
 }
@@ -69,8 +69,8 @@ void bind_attention(py::module_& module) {
   module.def("attention_forward", forward, "q"_a, "k"_a, "v"_a, "table"_a, "ids"_a, "sizes"_a,
              "out"_a, "stats"_a, "scale"_a, "dropout"_a, "seed"_a, "threads"_a);
   module.def("attention_backward", backward, "q"_a, "k"_a, "v"_a, "table"_a, "ids"_a, "sizes"_a,
-             "out"_a, "stats"_a, "d_out"_a, "d_qkv"_a, "d_table"_a, "distinct_ids"_a, "scale"_a,
-             "dropout"_a, "seed"_a, "threads"_a);
+             "out"_a, "stats"_a, "grad_out"_a, "grad_qkv"_a, "grad_table"_a, "distinct_ids"_a,
+             "scale"_a, "dropout"_a, "seed"_a, "threads"_a);
 }
 
 }  // namespace gf::bindings

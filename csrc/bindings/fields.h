@@ -1,4 +1,4 @@
-// A description that Python hands over as a dict, read by name.
+// Reads typed, checked fields from a Python dict.
 #pragma once
 
 #include <vector>
@@ -9,7 +9,8 @@ namespace gf::bindings {
 
 class Fields {
  public:
-  // Every array that is read joins `alive`, since its pointer outlives the GIL or the call.
+  // Every array that is read is added to `alive`, since its pointer is used without the GIL or
+  // after the call.
   Fields(py::dict values, std::vector<Array>& alive) : values_(std::move(values)), alive_(alive) {}
 
   bool has(const char* name) const { return values_.contains(name) && !values_[name].is_none(); }

@@ -1,4 +1,4 @@
-// Enums by their names in Python.
+// Converts Python strings to enums.
 #pragma once
 
 #include <algorithm>

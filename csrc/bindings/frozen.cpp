@@ -1,4 +1,4 @@
-// Frozen layers and models. Their descriptions are checked once, and their arrays kept alive.
+// Bindings of frozen layers and models. They check their weights once, and keep the arrays alive.
 #include "../frozen/model.h"
 #include "attention.h"
 #include "fields.h"
@@ -16,8 +16,8 @@ Packed read_packed(const Fields& f, Index outputs, Index inputs) {
   Packed p{};
   p.format = format_named(f.get<std::string>("format"));
   p.outputs = padded(outputs), p.inputs = padded(inputs);
-  require(outputs > 0 && inputs > 0 && inputs <= kMostPackedInputs,
-          "a packed map has an output, and 1 to ", kMostPackedInputs, " inputs");
+  require(outputs > 0 && inputs > 0 && inputs <= kMaxPackedInputs,
+          "a packed matrix has an output, and 1 to ", kMaxPackedInputs, " inputs");
   p.words = reinterpret_cast<const std::uint32_t*>(
       f.input<std::int32_t>("words", {p.outputs / kPanel, p.depth(), kPanel}));
   p.bias = f.input("bias", {p.outputs});
@@ -43,12 +43,12 @@ FrozenLayer read_layer(const Fields& f) {
   require(layer.group == 0 || (is_vector && layer.heads % layer.group == 0),
           "a group must be a vector of heads");
   const Index width = layer.heads * layer.dim, hidden = f.get<int>("hidden");
-  layer.project = read_packed(f.part("project"), 3 * padded(width), width);
-  layer.merge = read_packed(f.part("merge"), width, width);
-  layer.expand = read_packed(f.part("expand"), hidden, width);
-  layer.contract = read_packed(f.part("contract"), width, hidden);
-  layer.first_norm = read_norm(f.part("first_norm"), width);
-  layer.second_norm = read_norm(f.part("second_norm"), width);
+  layer.qkv_proj = read_packed(f.part("qkv_proj"), 3 * padded(width), width);
+  layer.out_proj = read_packed(f.part("out_proj"), width, width);
+  layer.fc1 = read_packed(f.part("fc1"), hidden, width);
+  layer.fc2 = read_packed(f.part("fc2"), width, hidden);
+  layer.attn_norm = read_norm(f.part("attn_norm"), width);
+  layer.ffn_norm = read_norm(f.part("ffn_norm"), width);
   layer.activation = read_activation(f);
   layer.pre_norm = f.get<bool>("pre_norm");
   return layer;

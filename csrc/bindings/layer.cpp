@@ -1,4 +1,4 @@
-// A layer and its rowwise steps. Python allocates their outputs.
+// Bindings of the encoder layer and its rowwise steps. Python allocates their outputs.
 #include "../base/scratch.h"
 #include "../layer/encoder_layer.h"
 #include "../layer/rowwise.h"
@@ -38,50 +38,50 @@ void add_norm(const Array& residual, const Array& branch, const Optional& weight
   without_gil(threads, [&](Team& team) { add_norm_forward(p, team); });
 }
 
-void add_norm_gradients(const Array& d_out, const Optional& weight, const Optional& normalized,
-                        const Optional& inverse_std, const Array& d_residual,
-                        const Optional& d_branch, const Optional& d_affine, double dropout,
+void add_norm_gradients(const Array& grad_out, const Optional& weight, const Optional& normalized,
+                        const Optional& inverse_std, const Array& grad_residual,
+                        const Optional& grad_branch, const Optional& grad_norm, double dropout,
                         std::uint64_t seed, int threads) {
-  const AddNorm p = make_add_norm(d_out, weight, normalized, inverse_std, dropout, seed);
-  require(!weight || (p.normalized && d_affine), "a LayerNorm needs its saved arrays");
+  const AddNorm p = make_add_norm(grad_out, weight, normalized, inverse_std, dropout, seed);
+  require(!weight || (p.normalized && grad_norm), "a LayerNorm needs its saved arrays");
   AddNormGradients g{};
-  g.out = input<float>(d_out, "d_out", {p.rows, p.width});
-  g.residual = output<float>(d_residual, "d_residual", {p.rows, p.width});
-  if (d_branch) g.branch = output<float>(*d_branch, "d_branch", {p.rows, p.width});
-  if (d_affine) {
-    g.weight = output<float>(*d_affine, "d_affine", {2, p.width});
+  g.out = input<float>(grad_out, "grad_out", {p.rows, p.width});
+  g.residual = output<float>(grad_residual, "grad_residual", {p.rows, p.width});
+  if (grad_branch) g.branch = output<float>(*grad_branch, "grad_branch", {p.rows, p.width});
+  if (grad_norm) {
+    g.weight = output<float>(*grad_norm, "grad_norm", {2, p.width});
     g.bias = g.weight + p.width;
   }
   without_gil(threads, [&](Team& team) { add_norm_backward(p, g, team); });
 }
 
-void gelu_dropout(const Array& x, const Optional& d_out, const Array& out, double dropout,
+void gelu_dropout(const Array& x, const Optional& grad_out, const Array& out, double dropout,
                   std::uint64_t seed, int threads) {
   Gelu p{};
   p.x = input<float>(x, "x", {kAny, kAny});
   p.rows = x.shape(0);
   p.width = x.shape(1);
-  if (d_out) p.d_out = input<float>(*d_out, "d_out", {p.rows, p.width});
+  if (grad_out) p.grad_out = input<float>(*grad_out, "grad_out", {p.rows, p.width});
   p.out = output<float>(out, "out", {p.rows, p.width});
   p.dropout = make_dropout(dropout, seed);
   without_gil(threads, [&](Team& team) { gelu(p, team); });
 }
 
-// Calls visit(part, weight's name, bias's name, outputs, inputs) for each part, with no inputs for
-// a LayerNorm.
+// Calls visit(part, weight's name, bias's name, outputs, inputs) for each part of a layer. A
+// LayerNorm has inputs = 0.
 template <class T, class Visit>
 void for_parts(LayerWeights<T>& w, Index width, Index hidden, const Visit& visit) {
-  visit(w.q, "q", "q_bias", width, width);
-  visit(w.k, "k", "k_bias", width, width);
-  visit(w.v, "v", "v_bias", width, width);
-  visit(w.merge, "out", "out_bias", width, width);
-  visit(w.expand, "expand", "expand_bias", hidden, width);
-  visit(w.contract, "contract", "contract_bias", width, hidden);
-  visit(w.first_norm, "attention_gain", "attention_shift", width, 0);
-  visit(w.second_norm, "ffn_gain", "ffn_shift", width, 0);
+  visit(w.q_proj, "q_proj_weight", "q_proj_bias", width, width);
+  visit(w.k_proj, "k_proj_weight", "k_proj_bias", width, width);
+  visit(w.v_proj, "v_proj_weight", "v_proj_bias", width, width);
+  visit(w.out_proj, "out_proj_weight", "out_proj_bias", width, width);
+  visit(w.fc1, "fc1_weight", "fc1_bias", hidden, width);
+  visit(w.fc2, "fc2_weight", "fc2_bias", width, hidden);
+  visit(w.attn_norm, "attn_norm_weight", "attn_norm_bias", width, 0);
+  visit(w.ffn_norm, "ffn_norm_weight", "ffn_norm_bias", width, 0);
 }
 
-EncoderLayer read_layer(const Fields& f, const Optional& kept) {
+EncoderLayer read_layer(const Fields& f, const Optional& saved) {
   EncoderLayer p{};
   p.x = f.input("x", {kAny, kAny});
   const Index tokens = f.size("x", 0), width = f.size("x", 1), heads = f.size("table", 1);
@@ -93,14 +93,14 @@ EncoderLayer read_layer(const Fields& f, const Optional& kept) {
   p.attention.scale = f.get<float>("scale");
   read_relations(f.array("table"), f.array("ids"), f.array("sizes"), p.attention);
 
-  p.hidden = f.size("expand", 0);
+  p.hidden = f.size("fc1_weight", 0);
   for_parts(p.weights, width, p.hidden,
             [&](auto& part, const char* weight, const char* bias, Index rows, Index inputs) {
               part.weight = inputs ? f.input(weight, {rows, inputs}) : f.input(weight, {rows});
               part.bias = inputs ? f.optional_input(bias, {rows}) : f.input(bias, {rows});
             });
-  p.first_epsilon = f.get<float>("attention_epsilon");
-  p.second_epsilon = f.get<float>("ffn_epsilon");
+  p.attention_epsilon = f.get<float>("attention_epsilon");
+  p.ffn_epsilon = f.get<float>("ffn_epsilon");
   p.format = format_named(f.get<std::string>("format"));
   p.relu = named<bool>(f.get<std::string>("activation"), {"gelu", "relu"});
   p.pre_norm = f.get<bool>("pre_norm");
@@ -119,25 +119,25 @@ EncoderLayer read_layer(const Fields& f, const Optional& kept) {
     p.chosen = f.input<Index>("rows", {kAny});
     p.chosen_count = f.size("rows", 0);
   }
-  if (kept) p.kept = output<float>(*kept, "kept", {tokens, p.kept_per_token()});
+  if (saved) p.saved = output<float>(*saved, "saved", {tokens, p.saved_per_token()});
   return p;
 }
 
-void whole_layer(const py::dict& layer, const Array& out, const Optional& kept, int threads) {
+void whole_layer(const py::dict& layer, const Array& out, const Optional& saved, int threads) {
   std::vector<Array> alive;
-  const EncoderLayer p = read_layer({layer, alive}, kept);
+  const EncoderLayer p = read_layer({layer, alive}, saved);
   float* const to = output<float>(out, "out", {p.results(), p.width()});
   without_gil(threads, [&](Team& team) { layer_forward(p, to, team); });
 }
 
-void whole_layer_gradients(const py::dict& layer, const Array& kept, const Array& d_out,
+void whole_layer_gradients(const py::dict& layer, const Array& saved, const Array& grad_out,
                            const py::dict& gradients, int threads) {
   std::vector<Array> alive;
   const Fields f(layer, alive), d(gradients, alive);
-  const EncoderLayer p = read_layer(f, kept);
+  const EncoderLayer p = read_layer(f, saved);
   LayerGradients g{};
-  g.out = input<float>(d_out, "d_out", {p.results(), p.width()});
-  g.x = output<float>(d.array("x"), "d_x", {p.attention.tokens, p.width()});
+  g.out = input<float>(grad_out, "grad_out", {p.results(), p.width()});
+  g.x = output<float>(d.array("x"), "grad_x", {p.attention.tokens, p.width()});
   g.table = d.optional_output("table", {p.attention.relations, p.attention.heads});
   g.distinct_ids = f.get<bool>("distinct");
   for_parts(g.weights, p.width(), p.hidden,
@@ -154,16 +154,17 @@ void whole_layer_gradients(const py::dict& layer, const Array& kept, const Array
 void bind_layer(py::module_& module) {
   module.def("add_norm_forward", add_norm, "residual"_a, "branch"_a, "weight"_a, "bias"_a, "out"_a,
              "normalized"_a, "inverse_std"_a, "epsilon"_a, "dropout"_a, "seed"_a, "threads"_a);
-  module.def("add_norm_backward", add_norm_gradients, "d_out"_a, "weight"_a, "normalized"_a,
-             "inverse_std"_a, "d_residual"_a, "d_branch"_a, "d_affine"_a, "dropout"_a, "seed"_a,
+  module.def("add_norm_backward", add_norm_gradients, "grad_out"_a, "weight"_a, "normalized"_a,
+             "inverse_std"_a, "grad_residual"_a, "grad_branch"_a, "grad_norm"_a, "dropout"_a,
+             "seed"_a, "threads"_a);
+  module.def("gelu", gelu_dropout, "x"_a, "grad_out"_a, "out"_a, "dropout"_a, "seed"_a,
              "threads"_a);
-  module.def("gelu", gelu_dropout, "x"_a, "d_out"_a, "out"_a, "dropout"_a, "seed"_a, "threads"_a);
   module.def(
       "ask_for_huge_pages",
       [](const Array& array) { ask_for_huge_pages(array.data(), array.nbytes()); }, "array"_a);
-  module.def("layer_forward", whole_layer, "layer"_a, "out"_a, "kept"_a, "threads"_a);
-  module.def("layer_backward", whole_layer_gradients, "layer"_a, "kept"_a, "d_out"_a, "gradients"_a,
-             "threads"_a);
+  module.def("layer_forward", whole_layer, "layer"_a, "out"_a, "saved"_a, "threads"_a);
+  module.def("layer_backward", whole_layer_gradients, "layer"_a, "saved"_a, "grad_out"_a,
+             "gradients"_a, "threads"_a);
 }
 
 }  // namespace gf::bindings

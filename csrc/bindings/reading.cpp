@@ -1,5 +1,5 @@
 // Joins graphs that are already in the canonical form: dicts of contiguous int64 arrays.
-// graphormer_fast/graphs.py converts all others, and explains what is wrong with them.
+// graphormer_fast/data/ converts all others, and explains what is wrong with them.
 #include <algorithm>
 #include <optional>
 #include <vector>

@@ -1,4 +1,4 @@
-// Takes runs of graphs through all layers, or all graphs through each step with the whole team.
+// Either each thread takes microbatches through all layers, or the whole team shares each step.
 #include "layers.h"
 
 #include <algorithm>
@@ -7,18 +7,18 @@
 
 #include "../base/errors.h"
 #include "../base/scratch.h"
+#include "../layer/microbatch.h"
 #include "../layer/rowwise.h"
-#include "../layer/runs.h"
 #include "kernels.h"
 
 namespace gf {
 namespace {
 
-// A run's states should fit the second-level cache. But every run reads all weights, and those of
-// a wide model come from memory, which takes more tokens to outweigh.
-constexpr RunLimits kNarrowRuns{12, 96, 0}, kWideRuns{48, 192, 0};
-constexpr Index kMostNarrowWidth = 256;
-constexpr Index kTaskQueries = 48, kLeastThreadedPairs = 1 << 17;
+// A microbatch's states should fit the L2 cache. But each one reads all weights, and a wide model's
+// come from memory, which takes more tokens to amortise.
+constexpr MicrobatchLimits kNarrowLimits{12, 96, 0}, kWideLimits{48, 192, 0};
+constexpr Index kMaxNarrowWidth = 256;
+constexpr Index kTaskQueries = 48, kMinThreadedPairs = 1 << 17;
 
 // Rows that lie a multiple of 1 KB apart would crowd into a few sets of the caches.
 Index pitch_for(Index width) { return padded(width) + (padded(width) % 256 ? 0 : kPanel); }
@@ -27,7 +27,8 @@ void copy_row(Rows<const float> from, Index row, Rows<float> to, Index to_row, I
   std::memmove(to.data + to_row * to.stride, from.data + row * from.stride, sizeof(float) * width);
 }
 
-// Copies x's rows without most of their repeats, and says where each went: never further down.
+// Copies x's rows, skipping most duplicates. Returns each row's new index, which never exceeds its
+// old one.
 std::vector<Index> copy_distinct(Rows<const float> x, Index rows, Index width, Rows<float> to) {
   constexpr int kSlotBits = 10;
   std::vector<Index> places(rows), slots(1 << kSlotBits, -1);
@@ -58,11 +59,11 @@ class Steps {
         scratch_(sizeof(float) * floats_) {
     float* const memory = static_cast<float*>(scratch_.data());
     state_ = {memory, pitch_};
-    mixed_ = {memory + rows_ * pitch_, pitch_};
+    attended_ = {memory + rows_ * pitch_, pitch_};
     branch_ = {memory + 2 * rows_ * pitch_, pitch_};
     wide_ = {memory + 3 * rows_ * pitch_, wide_pitch_};
     graphs_.stats = wide_.data + rows_ * wide_pitch_;
-    if (width % kPanel) std::fill_n(memory, floats_, 0.0f);  // the padding meets zero weights
+    if (width % kPanel) std::fill_n(memory, floats_, 0.0f);  // garbage in the padding could be NaN
   }
 
   void run(const std::vector<FrozenLayer>& layers, const float* x, bool vnodes_only, float* out) {
@@ -70,13 +71,13 @@ class Steps {
     for (const FrozenLayer& layer : layers) {
       team_.checkpoint();
       attend(layer, &layer == &layers.front(), vnodes_only && &layer == &layers.back());
-      apply(layer.merge, mixed_, branch_);
-      add_norm(state_, branch_.data, layer.pre_norm ? Norm{} : layer.first_norm, state_);
-      apply(layer.expand,
-            layer.pre_norm ? add_norm(state_, nullptr, layer.second_norm, mixed_) : state_, wide_,
+      apply(layer.out_proj, attended_, branch_);
+      add_norm(state_, branch_.data, layer.pre_norm ? Norm{} : layer.attn_norm, state_);
+      apply(layer.fc1,
+            layer.pre_norm ? add_norm(state_, nullptr, layer.ffn_norm, attended_) : state_, wide_,
             layer.activation);
-      apply(layer.contract, wide_, branch_);
-      add_norm(state_, branch_.data, layer.pre_norm ? Norm{} : layer.second_norm, state_);
+      apply(layer.fc2, wide_, branch_);
+      add_norm(state_, branch_.data, layer.pre_norm ? Norm{} : layer.ffn_norm, state_);
     }
     if (vnodes_only && layers.empty()) rows_ = copy_vnodes(state_, state_);
     Index row = 0;
@@ -90,14 +91,14 @@ class Steps {
   static Index widest(const std::vector<FrozenLayer>& layers) {
     Index most = 0;
     for (const FrozenLayer& layer : layers) {
-      most = std::max({most, layer.project.outputs, layer.expand.outputs});
+      most = std::max({most, layer.qkv_proj.outputs, layer.fc1.outputs});
     }
     return most;
   }
 
-  void apply(const Packed& map, Rows<float> x, Rows<float> out,
+  void apply(const Packed& weights, Rows<float> x, Rows<float> out,
              Activation activation = Activation::kNone, Index rows = 0) {
-    multiply({map, rows ? rows : rows_, x.read(), out, false, activation}, team_);
+    multiply({weights, rows ? rows : rows_, x.read(), out, false, activation}, team_);
   }
 
   Rows<float> add_norm(Rows<float> x, const float* added, const Norm& norm, Rows<float> out) {
@@ -117,7 +118,7 @@ class Steps {
     return out;
   }
 
-  // Returns how many there are.
+  // Copies the first row of each graph that has one, and returns their number.
   Index copy_vnodes(Rows<float> from, Rows<float> to) const {
     Index count = 0;
     for (Index g = 0, token = 0; g < graphs_.graphs; token += graphs_.sizes[g++]) {
@@ -126,34 +127,34 @@ class Steps {
     return count;
   }
 
-  // From state_ to mixed_. With `vnodes_only`, both have only the VNodes' rows afterwards.
+  // Attention from state_ to attended_. With `vnodes_only`, both then hold only the VNodes' rows.
   void attend(const FrozenLayer& layer, bool first, bool vnodes_only) {
     const Rows<float> x =
-        layer.pre_norm ? add_norm(state_, nullptr, layer.first_norm, mixed_) : state_;
+        layer.pre_norm ? add_norm(state_, nullptr, layer.attn_norm, attended_) : state_;
     const Index part = padded(width_);
     const Rows<float> q{wide_.data + 2 * part, wide_.stride};
     const bool few_queries = vnodes_only && layer.group;
-    const Packed project = few_queries ? layer.project.slice(0, 2 * part) : layer.project;
+    const Packed qkv_proj = few_queries ? layer.qkv_proj.slice(0, 2 * part) : layer.qkv_proj;
     if (first) {  // atoms of one kind and degree still have the same state
       const std::vector<Index> places = copy_distinct(x.read(), rows_, width_, branch_);
       const Index distinct = *std::max_element(places.begin(), places.end()) + 1;
-      apply(project, branch_, wide_, Activation::kNone, distinct);
-      for (Index r = rows_; r--;) copy_row(wide_.read(), places[r], wide_, r, project.outputs);
+      apply(qkv_proj, branch_, wide_, Activation::kNone, distinct);
+      for (Index r = rows_; r--;) copy_row(wide_.read(), places[r], wide_, r, qkv_proj.outputs);
     } else {
-      apply(project, x, wide_);
+      apply(qkv_proj, x, wide_);
     }
     if (few_queries) {
       const Index count = copy_vnodes(x, branch_);
-      apply(layer.project.slice(2 * part, part), branch_, q, Activation::kNone, count);
+      apply(layer.qkv_proj.slice(2 * part, part), branch_, q, Activation::kNone, count);
     }
 
     Attention a = graphs_;
-    a.k = wide_.read(), a.v = {wide_.data + part, wide_.stride}, a.q = q.read(), a.out = mixed_;
+    a.k = wide_.read(), a.v = {wide_.data + part, wide_.stride}, a.q = q.read(), a.out = attended_;
     if (layer.group) {
       attend_folded(a, layer.group, few_queries);
     } else {
       attention_forward(a, team_);
-      if (vnodes_only) copy_vnodes(mixed_, mixed_);
+      if (vnodes_only) copy_vnodes(attended_, attended_);
     }
     if (vnodes_only) rows_ = copy_vnodes(state_, state_);
   }
@@ -189,7 +190,7 @@ class Steps {
       }
       token += size, pair += size * size, query += queries;
     }
-    if (a.pairs * width_ >= kLeastThreadedPairs) {
+    if (a.pairs * width_ >= kMinThreadedPairs) {
       team_.run(tasks_.size(), [&](Index task) { kernel(tasks_[task]); });
     } else {
       for (const FoldedTask& task : tasks_) kernel(task);
@@ -200,7 +201,7 @@ class Steps {
   Team& team_;
   Index rows_, width_, pitch_, wide_pitch_, floats_;
   Scratch scratch_;
-  Rows<float> state_, mixed_, branch_, wide_;
+  Rows<float> state_, attended_, branch_, wide_;
   std::vector<FoldedTask> tasks_;
 };
 
@@ -213,7 +214,7 @@ void check_ids(const Attention& a) {
           static_cast<std::int32_t>(largest), ", but the table has ", a.relations, " rows");
 }
 
-// Gives each pair a row of its own in `table`, and an id for it.
+// Builds a table with one row per pair, which includes the pair's own bias, and points `a` at it.
 void add_pair_bias(Attention& a, const float* pair_bias, std::vector<float>& table,
                    std::vector<std::int32_t>& ids) {
   require(a.pairs <= INT32_MAX, "a batch with pair_bias can have at most 2^31 - 1 pairs");
@@ -250,14 +251,15 @@ void run_frozen_layers(const std::vector<FrozenLayer>& layers, Index width, Atte
   if (pair_bias) add_pair_bias(relations, pair_bias, pair_table, pair_ids);
   const std::vector<float> table = widen_table(relations);
 
-  RunLimits limits = width <= kMostNarrowWidth ? kNarrowRuns : kWideRuns;
+  MicrobatchLimits limits = width <= kMaxNarrowWidth ? kNarrowLimits : kWideLimits;
   limits.token_cost = 3 * width / 2;
-  const std::vector<std::vector<Run>> shares = deal_runs(relations, limits, team.size());
+  const std::vector<std::vector<Microbatch>> shares =
+      assign_microbatches(relations, limits, team.size());
   if (shares.empty()) return Steps(layers, width, relations, team).run(layers, x, vnodes_only, out);
-  for_each_run(shares, team, [&](const Run& run, Team& alone) {
-    const Index first_out = vnodes_only ? run.first_graph : run.first_token;
-    Steps(layers, width, run.of(relations), alone)
-        .run(layers, x + run.first_token * width, vnodes_only, out + first_out * width);
+  for_each_microbatch(shares, team, [&](const Microbatch& micro, Team& alone) {
+    const Index first_out = vnodes_only ? micro.first_graph : micro.first_token;
+    Steps(layers, width, micro.of(relations), alone)
+        .run(layers, x + micro.first_token * width, vnodes_only, out + first_out * width);
   });
 }
 

@@ -8,7 +8,7 @@
 namespace gf {
 
 struct Norm {
-  const float *weight, *bias;  // a null weight leaves it out
+  const float *weight, *bias;  // null for no LayerNorm
   float epsilon;
 };
 
@@ -17,20 +17,20 @@ struct FrozenLayer {
   // If set, the features of q, k, v and attention's output are ordered [heads / group, dim, group]
   // and not [heads, dim], so that a vector of heads is one load.
   Index group;
-  Packed project;  // to k, v and the scaled q, each padded
-  Packed merge, expand, contract;
-  Norm first_norm, second_norm;
+  Packed qkv_proj;  // outputs k, v and the scaled q in this order, each padded
+  Packed out_proj, fc1, fc2;
+  Norm attn_norm, ffn_norm;
   Activation activation;
   bool pre_norm;
 };
 
-// The group that suits this processor, or 0 if attention is better off with the usual order.
+// The `group` that suits this processor, or 0 if attention is faster in the usual order.
 Index folded_group(Index heads);
 
-// `relations` has the table and the pairs; the layers agree with it on the heads and their dim.
-// `pair_bias` is [pairs, heads] or null.
-// x is [tokens, width]. So is `out`, or with `vnodes_only` it has the first token of each graph
-// (zeros for an empty one). A graph's result depends neither on its batch nor on the team.
+// `relations` holds the bias table and the pairs, and has the same heads and dim as the layers.
+// `pair_bias` is [pairs, heads] or null. x and `out` are [tokens, width]. With `vnodes_only`, `out`
+// is [graphs, width]: each graph's first token, or zeros for an empty graph. A graph's result
+// depends neither on the rest of its batch nor on the team's size.
 void run_frozen_layers(const std::vector<FrozenLayer>& layers, Index width, Attention relations,
                        const float* pair_bias, const float* x, bool vnodes_only, float* out,
                        Team& team);

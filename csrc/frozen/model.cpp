@@ -54,7 +54,7 @@ void embed(const FrozenModel& m, const FrozenBatch& b, float* x, Team& team) {
       team);
 }
 
-// [hops, edge types, heads]: each edge type meets each hop's weights once.
+// [hops, edge types, heads]: each edge type's embedding times each hop's weights.
 std::vector<float> hop_terms(const FrozenModel& m, const FrozenBatch& b) {
   const Index heads = m.heads, types = b.edge_rows.rows, columns = b.edge_rows.columns;
   check_range(b.edge_rows, 0, m.edges.rows);

@@ -1,11 +1,12 @@
-// The whole forward pass of a frozen model. graphormer_fast/functional.py has the same formulas.
+// The whole forward pass of a frozen model. graphormer_fast/ops/encodings/definition.py has the
+// formulas of the embeddings and the bias table in PyTorch.
 #pragma once
 
 #include "layers.h"
 
 namespace gf {
 
-// [rows, columns] numbers. Those of a batch name rows of the model's tables.
+// A contiguous [rows, columns] array, with a name for error messages.
 template <class T>
 struct Matrix {
   const T* data;
@@ -24,7 +25,7 @@ struct FrozenModel {
   Norm embed_norm;
 
   Matrix<float> edges, distances;
-  const float* hop_weights;  // [hops, heads, heads], or null for a single hop as it is
+  const float* hop_weights;  // [hops, heads, heads], or null for single-hop edges
   const float* vnode_bias;   // [heads]
   Index hops, distance_shift, first_masked_distance, vnode_distance;
 
@@ -44,13 +45,13 @@ struct FrozenBatch {
   const float* pair_bias;  // [pairs, heads], or null
 };
 
-// How far a call goes. It gives [tokens, width], [graphs, width] or [graphs, classes].
+// Where a call stops. Its result is [tokens, width], [graphs, width] or [graphs, classes].
 enum class Stage { kTokens, kVnodes, kOutputs };
 
 void run_frozen_model(const FrozenModel& model, const FrozenBatch& batch, Stage stage, float* out,
                       Team& team);
 
-// [rows, width] to [rows, classes].
+// The prediction head alone: `states` is [rows, width], and `out` is [rows, classes].
 void run_frozen_head(const FrozenModel& model, Index rows, const float* states, float* out,
                      Team& team);
 

@@ -1,35 +1,36 @@
-// A whole encoder layer, in both passes.
+// The forward and backward pass of a whole encoder layer.
 #pragma once
 
 #include "linear.h"
 
 namespace gf {
 
-// The weights, or their gradients. A linear map's bias may be null, and so may any gradient.
+// A layer's weights, or their gradients. A linear layer's bias may be null, and so may any
+// gradient.
 template <class T>
 struct LayerWeights {
-  Affine<T> q, k, v, merge, expand, contract, first_norm, second_norm;
+  WeightAndBias<T> q_proj, k_proj, v_proj, out_proj, fc1, fc2, attn_norm, ffn_norm;
 };
 
 struct EncoderLayer {
   Attention attention;  // without q, k, v, out and stats
   Index hidden;         // the feed-forward block's width
   LayerWeights<const float> weights;
-  Format format;  // of the linear maps' products: fp32 or bf16. All else is in fp32
-  float first_epsilon, second_epsilon;
+  Format format;  // of the matmuls: fp32 or bf16. Everything else is in fp32
+  float attention_epsilon, ffn_epsilon;
   bool pre_norm;
-  bool relu;  // in GELU's place
+  bool relu;  // use ReLU instead of GELU
   Dropout after_attention, after_activation, after_feed_forward;
   const float* x;  // [tokens, width]
-  float* kept;     // kept_per_token floats per token, which forward writes for backward; or null
-  // If set, 1 to `tokens` tokens. Once attention is done only these are computed, and a dropout
-  // numbers them from zero.
+  float* saved;    // [tokens, saved_per_token]: written by forward for backward; or null
+  // If set, the 1 to `tokens` tokens whose results are wanted. After attention only these rows are
+  // computed, and the dropout masks number them from zero.
   const Index* chosen;
   Index chosen_count;
 
   Index results() const { return chosen ? chosen_count : attention.tokens; }
   Index width() const { return attention.heads * attention.dim; }
-  Index kept_per_token() const { return 6 * width() + hidden + 2 * attention.heads + 2; }
+  Index saved_per_token() const { return 6 * width() + hidden + 2 * attention.heads + 2; }
 };
 
 struct LayerGradients {

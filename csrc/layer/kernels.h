@@ -7,7 +7,7 @@
 
 namespace gf {
 
-// [rows, columns] floats on their way into panels of `depth` words.
+// A [rows, columns] fp32 matrix that is to be packed into panels of `depth` words.
 struct Packing {
   Format format;
   Index rows, columns;
@@ -17,27 +17,27 @@ struct Packing {
   float* sums = nullptr;  // pack_columns adds each column's sum to these
 };
 
-// A row of inputs as integers: value = zero + unit * integer.
+// How a row of inputs is quantised: value = zero + unit * integer.
 struct RowScale {
   float unit, zero;
 };
 
-// A block of a product, with its inputs in the format of the weights.
-struct ProductBlock {
-  Product product;
+// One block of a matmul, with its inputs already cast to the format of the weights.
+struct MatmulBlock {
+  Matmul matmul;
   Rows<const std::uint32_t> x;
   const RowScale* scales;
 };
 
 struct LayerKernels {
   bool (*has_dot_instruction)(Format);
-  // The rows become the outputs. Both sizes are multiples of kPanel.
+  // Packs a matrix whose rows are the outputs. Both sizes are multiples of kPanel.
   void (*pack_rows)(const Packing&);
-  // The columns become the outputs. Rows of zeros fill the last kDepthStep.
+  // Packs a matrix whose columns are the outputs, with zeros up to a multiple of kDepthStep rows.
   void (*pack_columns)(const Packing&);
-  void (*narrow_rows)(const Packed&, Index rows, Rows<const float> x, Rows<std::uint32_t> to,
-                      RowScale* scales);
-  void (*multiply_block)(const ProductBlock&);
+  void (*cast_rows)(const Packed&, Index rows, Rows<const float> x, Rows<std::uint32_t> to,
+                    RowScale* scales);
+  void (*multiply_block)(const MatmulBlock&);
   void (*add_norm_forward)(const AddNorm&, Index begin, Index end);
   void (*add_norm_backward)(const AddNorm&, const AddNormGradients&, Index begin, Index end);
   void (*gelu)(const Gelu&, Index begin, Index end);

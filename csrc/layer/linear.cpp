@@ -11,18 +11,18 @@ namespace gf {
 namespace {
 
 // BLAS libraries are tuned for large matrices, and pay for that below this many weights.
-constexpr Index kMostNarrowWeights = 256 * 256;
-// The words of tokens that a weight's gradient sums at a time. This bounds the memory, and the
-// rounding error of a running sum.
-constexpr Index kMostGradientDepth = 512;
-constexpr Index kLeastThreadedFloats = 1 << 17;
+constexpr Index kMaxNarrowWeights = 256 * 256;
+// A weight's gradient is summed over blocks of tokens that fill this many words. That bounds the
+// memory, and the rounding error of a running sum.
+constexpr Index kMaxGradientDepth = 512;
+constexpr Index kMinThreadedFloats = 1 << 17;
 
 // Packs matrices whose outputs are their rows, or else their columns.
 void pack_all(const std::vector<Packing>& matrices, bool by_rows, Team& team) {
   const auto kernel = by_rows ? layer_kernels().pack_rows : layer_kernels().pack_columns;
   Index floats = 0;
   for (const Packing& p : matrices) floats += p.rows * p.columns;
-  const Index parts = floats < kLeastThreadedFloats ? 1 : team.size();
+  const Index parts = floats < kMinThreadedFloats ? 1 : team.size();
   const auto share = [&](Index part) {
     for (Packing p : matrices) {
       Index& outputs = by_rows ? p.rows : p.columns;
@@ -73,11 +73,12 @@ std::vector<Packed> pack_linears(const std::vector<Linears<const float>>& sets, 
     packed.push_back(forward ? Packed{format, all, set.inputs, words, bias}
                              : Packed{format, set.inputs, all, words});
     const Index depth = packed.back().depth();
-    for (const Affine<const float>& map : set.maps) {
-      matrices.push_back({format, set.outputs, set.inputs, {map.weight, set.inputs}, words, depth});
+    for (const WeightAndBias<const float>& linear : set.members) {
+      matrices.push_back(
+          {format, set.outputs, set.inputs, {linear.weight, set.inputs}, words, depth});
       words += set.outputs * (forward ? depth : kPanel / values_per_word(format));
-      bias = map.bias ? std::copy_n(map.bias, set.outputs, bias)
-                      : std::fill_n(bias, set.outputs, 0.0f);
+      bias = linear.bias ? std::copy_n(linear.bias, set.outputs, bias)
+                         : std::fill_n(bias, set.outputs, 0.0f);
     }
     memory += packed_size(set, format);
   }
@@ -86,44 +87,45 @@ std::vector<Packed> pack_linears(const std::vector<Linears<const float>>& sets, 
 }
 
 void weight_gradients(const Linears<float>& g, bool adds, Format format, Index rows, const float* x,
-                      const float* d_out, Team& team) {
+                      const float* grad_out, Team& team) {
   check_shapes(g, format);
   const Index per_word = values_per_word(format), all = g.all_outputs();
   const Index step =
-      round_up(ceil_div(rows, ceil_div(rows, kMostGradientDepth * per_word)), kDepthStep);
+      round_up(ceil_div(rows, ceil_div(rows, kMaxGradientDepth * per_word)), kDepthStep);
   const Scratch scratch(sizeof(float) * (g.inputs + all) * step / per_word);
-  for (const Affine<float>& map : g.maps) {
-    if (map.bias && !adds) std::fill_n(map.bias, g.outputs, 0.0f);
+  for (const WeightAndBias<float>& linear : g.members) {
+    if (linear.bias && !adds) std::fill_n(linear.bias, g.outputs, 0.0f);
   }
   for (Index first = 0; first < rows; first += step) {
-    // With the tokens as its inputs, x is the map, and each column of d_out a row that it takes.
+    // grad_weight = grad_out^T @ x, so x is packed as the weights and grad_out's columns as the
+    // rows.
     const Index count = std::min(step, rows - first);
     auto* const words = static_cast<std::uint32_t*>(scratch.data());
     const Packed tokens{format, g.inputs, round_up(count, kDepthStep), words};
     const Index depth = tokens.depth();
     std::vector<Packing> matrices;
-    std::vector<Product> products;
+    std::vector<Matmul> matmuls;
     for (Index column = 0; column < all; column += g.outputs) {
-      const Affine<float>& map = g.maps[column / g.outputs];
+      const WeightAndBias<float>& linear = g.members[column / g.outputs];
       std::uint32_t* const panels = words + (g.inputs + column) * depth;
-      const Rows<const float> from{d_out + first * all + column, all};
-      if (map.weight || map.bias) {
-        matrices.push_back({format, count, g.outputs, from, panels, depth, map.bias});
+      const Rows<const float> from{grad_out + first * all + column, all};
+      if (linear.weight || linear.bias) {
+        matrices.push_back({format, count, g.outputs, from, panels, depth, linear.bias});
       }
-      if (!map.weight) continue;
-      products.push_back({tokens, g.outputs, {}, {map.weight, g.inputs}, adds || first > 0});
-      products.back().x_panels = panels;
+      if (!linear.weight) continue;
+      matmuls.push_back({tokens, g.outputs, {}, {linear.weight, g.inputs}, adds || first > 0});
+      matmuls.back().x_panels = panels;
     }
-    if (!products.empty()) {
+    if (!matmuls.empty()) {
       matrices.push_back({format, count, g.inputs, {x + first * g.inputs, g.inputs}, words, depth});
     }
     pack_all(matrices, false, team);
-    for (const Product& product : products) multiply(product, team);
+    for (const Matmul& matmul : matmuls) multiply(matmul, team);
   }
 }
 
 bool linear_is_narrow(Index inputs, Index outputs) {
-  return outputs <= 0 || inputs <= kMostNarrowWeights / outputs;
+  return outputs <= 0 || inputs <= kMaxNarrowWeights / outputs;
 }
 
 bool linear_is_faster(Index inputs, Index outputs, Format format) {

@@ -1,5 +1,5 @@
-// Products with packed weights. linear.h packs them for one pass, and
-// graphormer_fast/frozen/packing.py for good.
+// Matmuls with packed weights. linear.h packs them for one pass, and
+// graphormer_fast/frozen/packing.py once for a frozen model.
 #pragma once
 
 #include <cstdint>
@@ -24,11 +24,11 @@ constexpr Index values_per_word(Format format) {
 
 enum class Activation { kNone, kGelu, kGeluTanh, kRelu, kSilu, kTanh };
 
-// Outputs per panel. Both widths of a map are padded to a multiple of it, with zeros.
+// Outputs per panel. Both widths of a weight matrix are padded with zeros to a multiple of it.
 constexpr Index kPanel = 16;
-constexpr Index kMostPackedInputs = 1 << 16;
+constexpr Index kMaxPackedInputs = 1 << 16;
 
-// A map's inputs are at least a multiple of this: four words in fp32 or bf16.
+// A weight matrix has a multiple of this many inputs, which is four words in bf16.
 constexpr Index kDepthStep = 8;
 
 constexpr Index round_up(Index value, Index step) { return ceil_div(value, step) * step; }
@@ -39,7 +39,7 @@ struct Packed {
   Index outputs, inputs;
   const std::uint32_t* words;   // [outputs / kPanel, depth, kPanel], for every instruction set
   const float* bias = nullptr;  // [outputs], or null
-  // [outputs], for integers: a unit's value, and the row's sum.
+  // [outputs], for integers: the value of an integer weight of 1, and the sum of a row's weights.
   const float *scale = nullptr, *sum = nullptr;
   const float* input_scale = nullptr;  // [inputs], for integers: multiplies x before it is rounded
 
@@ -54,22 +54,22 @@ struct Packed {
   }
 };
 
-// out = activation(map(x))
-struct Product {
-  Packed map;
+// out = activation(x @ weights^T + bias)
+struct Matmul {
+  Packed weights;
   Index rows;
   Rows<const float> x;
   Rows<float> out;
-  bool adds = false;  // to `out`, in place of the bias
+  bool adds = false;  // accumulate into `out`, and leave out the bias
   Activation activation = Activation::kNone;
-  // In place of x: its rows in fp32 or bf16, packed as if they were a map's outputs.
+  // If set, replaces x: its rows in fp32 or bf16, packed like the rows of a weight matrix.
   const std::uint32_t* x_panels = nullptr;
 };
 
-// A row's result depends neither on its neighbours nor on the team.
-void multiply(const Product& product, Team& team);
+// A row's result depends neither on the other rows nor on the team's size.
+void multiply(const Matmul& matmul, Team& team);
 
-// Whether the active instruction set has one instruction for a word's products and their sum.
+// Whether the active instruction set computes the dot product of two words in one instruction.
 bool has_dot_instruction(Format format);
 
 }  // namespace gf

@@ -10,13 +10,13 @@ namespace gf {
 struct AddNorm {
   Index rows, width;
   const float *residual, *branch;  // a null branch counts as zero
-  const float *weight, *bias;      // null leaves the LayerNorm out
+  const float *weight, *bias;      // null for no LayerNorm
   float epsilon;
   Dropout dropout;
   float* out;
-  float* normalized;   // [rows, width], kept for backward; may be null in forward
+  float* normalized;   // [rows, width], saved for backward; may be null in forward
   float* inverse_std;  // [rows], likewise
-  Index pitch = 0;     // forward only: if set, rows lie so many floats apart
+  Index pitch = 0;     // forward only: the row stride in floats, or 0 for `width`
 };
 
 struct AddNormGradients {
@@ -24,22 +24,22 @@ struct AddNormGradients {
   float* residual;
   float* branch;         // may be null without dropout, when it equals the residual's
   float *weight, *bias;  // [width], or null
-  // The gradient of a stream that passes the LayerNorm by. It is added to the residual's.
+  // With pre-norm, the gradient of the stream that skips the LayerNorm. It is added to `residual`.
   const float* bypass = nullptr;
-  bool adds = false;  // to weight and bias
+  bool adds = false;  // accumulate into weight and bias
 };
 
-// out = dropout(gelu(x)), or with `d_out` that expression's gradient with respect to x.
+// out = dropout(gelu(x)), or with `grad_out` that expression's gradient with respect to x.
 struct Gelu {
   Index rows, width;
-  const float *x, *d_out;
+  const float *x, *grad_out;
   Dropout dropout;
   float* out;
-  float* value = nullptr;  // with `d_out`, gets the expression itself too
-  bool relu = false;       // in GELU's place
+  float* value = nullptr;  // with `grad_out`, also receives the forward result
+  bool relu = false;       // use ReLU instead of GELU
 };
 
-// out = x * weight + bias: a LayerNorm's output, from what it kept.
+// out = x * weight + bias: recomputes a LayerNorm's output from its saved, normalised input.
 struct ScaleShift {
   Index rows, width;
   const float *x, *weight, *bias;

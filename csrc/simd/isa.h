@@ -13,7 +13,7 @@ struct Isa {
   int lanes;  // floats per vector
 };
 
-// Those that this processor runs, widest first.
+// The instruction sets that this processor supports, widest first.
 std::vector<std::string> supported_isas();
 
 // Forces one of them; the empty name restores the automatic choice.
@@ -21,10 +21,10 @@ void select_isa(const std::string& name);
 
 const Isa& active_isa();
 
-// For rows of this many 4-byte lanes. A narrower set wins when the wider has lanes to spare.
+// The instruction set for rows of this many 4-byte values: a narrower one if they leave lanes idle.
 const Isa& isa_for(Index lanes);
 
-// A folder's table of kernels, for vectors of so many lanes. Its isa_*.cpp define these.
+// A folder's kernels for vectors of so many lanes. That folder's isa_*.cpp files define them.
 template <class Kernels, int kLanes>
 const Kernels& compiled();
 

@@ -12,7 +12,7 @@ import torch
 from .. import selfcheck
 from . import common
 
-# Each side of every tile's edge, on the CPU and in Triton.
+# Graph sizes on both sides of every tile boundary, of the C++ and the Triton kernels.
 _SIZES = (1, 2, 15, 16, 17, 32, 33, 42, 43, 49, 64, 65, 150)
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _CPU_CASES = list(itertools.product(_DTYPES, [(8, 10), (32, 24), (3, 7), (2, 128)], [0.0, 0.1]))

@@ -1,4 +1,4 @@
-"""The entry for our model and for accelerated hosts."""
+"""`freeze`, for our own model and for accelerated hosts."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ def freeze(model: nn.Module, precision: str = "fp32") -> Any:
     """A copy of the model for inference on the CPU, which is called like the model.
 
     Takes a `Graphormer`, or a host after `accelerate`. The copy is in eval mode and has no
-    gradients. `precision` is that of the layers' products: "fp32", "bf16" or "int8".
+    gradients. `precision` is that of the layers' matmuls: "fp32", "bf16" or "int8".
     """
     if precision not in PRECISIONS:
         raise ValueError(f"unknown precision {precision!r}; choose from {', '.join(PRECISIONS)}")

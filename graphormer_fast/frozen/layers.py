@@ -1,4 +1,4 @@
-"""A described layer with its weights packed, as csrc/frozen/layers.h takes it."""
+"""Packs a described layer's weights into the form that csrc/frozen/layers.h takes."""
 
 from typing import Any, NamedTuple
 
@@ -13,16 +13,18 @@ NO_GRADIENTS = "a frozen model has no gradients; train the model and freeze agai
 
 
 class PackedLayer(NamedTuple):
+    """Mirrors `FrozenLayer` in C++. Pickles hold the fields by position: keep their order."""
+
     heads: int
     dim: int
     group: int
     hidden: int
-    project: Packed
-    merge: Packed
-    expand: Packed
-    contract: Packed
-    first_norm: Norm
-    second_norm: Norm
+    qkv_proj: Packed
+    out_proj: Packed
+    fc1: Packed
+    fc2: Packed
+    attn_norm: Norm
+    ffn_norm: Norm
     activation: str
     pre_norm: bool
 
@@ -35,7 +37,7 @@ def refusal(name: str, reason: str) -> ValueError:
 
 
 def copied(x: Tensor) -> Tensor:
-    """In fp32 on the CPU, and safe from later changes to the model."""
+    """An fp32 copy on the CPU, which later changes to the model do not affect."""
     return x.detach().to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format)
 
 
@@ -43,13 +45,13 @@ def copied_norm(norm: Norm) -> Norm:
     return Norm(copied(norm.weight), copied(norm.bias), norm.eps)
 
 
-def copied_linear(affine: LinearWeights) -> tuple[Tensor, Tensor]:
-    weight = copied(affine.weight)
-    return weight, weight.new_zeros(len(weight)) if affine.bias is None else copied(affine.bias)
+def copied_linear(linear: LinearWeights) -> tuple[Tensor, Tensor]:
+    weight = copied(linear.weight)
+    return weight, weight.new_zeros(len(weight)) if linear.bias is None else copied(linear.bias)
 
 
 def as_fields(value: Any) -> Any:
-    """What the extension reads by name: dicts for named tuples, and arrays for tensors."""
+    """Converts NamedTuples to dicts and tensors to arrays, recursively, for the C++ extension."""
     if isinstance(value, Tensor):
         return value.numpy()
     if isinstance(value, list):
@@ -60,13 +62,13 @@ def as_fields(value: Any) -> Any:
 
 
 def pack_layer(layer: Any, format: str) -> PackedLayer:
-    """Takes a `Layer` without called parts, and leaves its dropouts out."""
+    """Packs a `Layer` that has no opaque modules. Its dropouts are left out."""
     attention, heads = layer.attention, layer.attention.heads
-    q, k, v, merge = map(
+    q, k, v, out_proj = map(
         copied_linear, (attention.q_proj, attention.k_proj, attention.v_proj, attention.out_proj)
     )
     width = len(layer.attn_norm.weight)
-    if any(weight.shape != (width, width) for weight, _ in (q, k, v, merge)) or width % heads:
+    if any(weight.shape != (width, width) for weight, _ in (q, k, v, out_proj)) or width % heads:
         raise ValueError(f"cannot freeze: attention must be {width} wide, like its layer")
 
     group = C.folded_group(heads)
@@ -82,12 +84,12 @@ def pack_layer(layer: Any, format: str) -> PackedLayer:
         dim=width // heads,
         group=group,
         hidden=len(layer.fc1.weight),
-        project=pack(weight, bias, format),
-        merge=pack(merge[0][:, order], merge[1], format),
-        expand=pack(*copied_linear(layer.fc1), format),
-        contract=pack(*copied_linear(layer.fc2), format),
-        first_norm=copied_norm(layer.attn_norm),
-        second_norm=copied_norm(layer.ffn_norm),
+        qkv_proj=pack(weight, bias, format),
+        out_proj=pack(out_proj[0][:, order], out_proj[1], format),
+        fc1=pack(*copied_linear(layer.fc1), format),
+        fc2=pack(*copied_linear(layer.fc2), format),
+        attn_norm=copied_norm(layer.attn_norm),
+        ffn_norm=copied_norm(layer.ffn_norm),
         activation=layer.activation,
         pre_norm=layer.pre_norm,
     )

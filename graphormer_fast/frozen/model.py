@@ -1,4 +1,4 @@
-"""Our model as one native call."""
+"""A frozen `Graphormer`, whose forward pass is one call into the C++ extension."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -32,7 +32,8 @@ class FrozenGraphormer(nn.Module):
     def forward(
         self, batch: GraphBatch, perturb: Tensor | None = None, *, pair_bias: Tensor | None = None
     ) -> Tensor:
-        """[graphs, num_classes]. The arguments of all methods are `Graphormer`'s."""
+        """The logits, [graphs, num_classes]. All methods take the same arguments as
+        `Graphormer`'s."""
         return self._run("outputs", batch, perturb, pair_bias)
 
     def encode(
@@ -122,7 +123,7 @@ class FrozenGraphormer(nn.Module):
     def graphormer_fast_routes(self) -> list[tuple[str, Route]]:
         routes = [("embeddings and bias", Route("frozen, in fp32"))]
         for index, layer in enumerate(self.weights.layers):
-            how = f"frozen to {self.precision}, {arithmetic(layer.project.format)}"
+            how = f"frozen to {self.precision}, {arithmetic(layer.qkv_proj.format)}"
             routes.append((f"layers.{index}", Route(how)))
         return [*routes, ("head", Route("frozen, in fp32"))]
 
@@ -132,8 +133,9 @@ class FrozenGraphormer(nn.Module):
 
 
 def _is_compiling() -> bool:
-    """The compiler is told to skip the call only then, since telling it takes seconds of imports.
-    Any other trace would hold the call's result as a constant, and is refused."""
+    """Whether torch.compile is tracing, and must be told to skip the call. That is done only then,
+    since `torch.compiler.disable` takes seconds to import. Any other tracer would record the result
+    as a constant, and is refused."""
     if torch.compiler.is_dynamo_compiling():
         return True
     if torch._C._get_tracing_state() is not None or is_transformed():

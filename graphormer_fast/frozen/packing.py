@@ -1,4 +1,4 @@
-"""Linear maps in the layout of csrc/frozen/packed.h, which also states the integers' limits."""
+"""Packs linear layers into the layout of csrc/layer/packed.h, which states the integers' limits."""
 
 from typing import NamedTuple
 
@@ -24,16 +24,19 @@ class Packed(NamedTuple):
     """[outputs / PANEL, inputs / values per word, PANEL], int32."""
     bias: Tensor
     scale: Tensor | None = None
-    """[outputs]: what an integer weight of 1 stands for."""
+    """[outputs]: the value of an integer weight of 1."""
     sum: Tensor | None = None
-    """[outputs]: the sum of the weights that the integers stand for."""
+    """[outputs]: the sum of each row's dequantised weights."""
     input_scale: Tensor | None = None
-    """[inputs]: what each column of integer weights was divided by."""
+    """[inputs]: the factor by which each column was divided before it was quantised."""
 
 
 def format_for(precision: str) -> str:
-    """Without fast bf16 instructions, 16-bit integers are as small, faster, and no less exact.
-    Without VNNI, AVX2 is faster on bytes that keep well within their range."""
+    """The weight format that implements a precision best on this processor.
+
+    Without fast bf16 instructions, 16-bit integers are as small as bf16, faster and no less exact.
+    Without VNNI, AVX2 is faster on int8 weights that are small enough to be summed in 16 bits.
+    """
     if precision == "bf16":
         return "bf16" if C.linear_is_faster(C.PANEL, C.PANEL, "bf16") else "int16"
     if precision == "fp32" or C.has_dot_instruction("int8"):
@@ -42,15 +45,15 @@ def format_for(precision: str) -> str:
 
 
 def arithmetic(format: str) -> str:
-    """How this processor multiplies in a format."""
+    """Describes, for `explain`, how this processor runs matmuls in a format."""
     isa = C.active_isa()
     if format == "fp32":
-        return f"fp32 products on {isa}"
+        return f"fp32 matmuls on {isa}"
     values = {
-        "bf16": "bf16 products",
-        "int16": "16-bit integer products, for want of fast bf16 instructions,",
-        "int8": "8-bit integer products",
-        "small_int8": "8-bit integer products, with weights of about 7 bits,",
+        "bf16": "bf16 matmuls",
+        "int16": "16-bit integer matmuls, for lack of fast bf16 instructions,",
+        "int8": "8-bit integer matmuls",
+        "small_int8": "8-bit integer matmuls, with weights of about 7 bits,",
     }[format]
     if C.has_dot_instruction(format):
         return f"{values} on AVX-512 {'BF16' if format == 'bf16' else 'VNNI'}"
@@ -62,13 +65,13 @@ def arithmetic(format: str) -> str:
 
 
 def pad(x: Tensor, *axes: int) -> Tensor:
-    """With zeros, to whole panels along these axes."""
+    """Pads these axes with zeros to a multiple of the panel size."""
     extra = [-size % C.PANEL * (axis in axes) for axis, size in enumerate(x.shape)]
     return F.pad(x, [amount for count in reversed(extra) for amount in (0, count)])
 
 
 def _unit(weight: Tensor, format: str) -> Tensor:
-    """[outputs]: the smallest value of an integer's 1 that keeps a row within the limits."""
+    """[outputs]: the smallest quantisation step that keeps each row within the format's limits."""
     if format == "int8":
         return weight.abs().amax(1) / 127
     if format == "int16":
@@ -78,30 +81,31 @@ def _unit(weight: Tensor, format: str) -> Tensor:
     return reach.amax((1, 2)) / 126  # rounding adds up to 2
 
 
-def _over(weight: Tensor, sizes: Tensor) -> Tensor:
+def _divide(weight: Tensor, sizes: Tensor) -> Tensor:
     return torch.where(sizes == 0, 0, weight / sizes)
 
 
 def _input_scale(weight: Tensor) -> Tensor:
-    """[inputs]: each column's size. An input is then rounded at the size of its effect, so that a
-    huge feature with tiny weights, as trained transformers have, does not drown the others."""
+    """[inputs]: each column's magnitude. It is moved from the weights to the inputs before both are
+    quantised, so that a huge feature with tiny weights, as trained transformers have, does not cost
+    the other features their precision."""
     sizes = weight.norm(dim=0)
     for _ in range(2):  # the first estimate lets large rows count for more
-        rows = _over(weight, sizes)
-        sizes = sizes * _over(rows, rows.norm(dim=1, keepdim=True)).norm(dim=0)
+        rows = _divide(weight, sizes)
+        sizes = sizes * _divide(rows, rows.norm(dim=1, keepdim=True)).norm(dim=0)
     return sizes
 
 
 def pack(weight: Tensor, bias: Tensor | None, format: str) -> Packed:
-    """`weight` is [outputs, inputs] in fp32."""
+    """Packs an fp32 `weight` [outputs, inputs] and its `bias` [outputs] in the given format."""
     weight = pad(weight, 0, 1)
     bias = weight.new_zeros(len(weight)) if bias is None else pad(bias, 0)
     scales: tuple[Tensor, ...] = ()
     if "int" in format:
         columns = _input_scale(weight)
-        weight = _over(weight, columns)
+        weight = _divide(weight, columns)
         unit = _unit(weight, format)
-        weight = _over(weight, unit[:, None]).round()
+        weight = _divide(weight, unit[:, None]).round()
         scales = unit, weight.sum(1) * unit, columns
     values = weight.to(_DTYPES[format])
     words = values.contiguous().view(torch.int32).unflatten(0, (-1, C.PANEL)).transpose(1, 2)

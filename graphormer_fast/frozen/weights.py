@@ -1,4 +1,4 @@
-"""Our model's weights, as csrc/frozen/model.h takes them."""
+"""Reads a `Graphormer`'s weights into the form that csrc/frozen/model.h takes."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,13 +11,13 @@ from ..model import Graphormer
 from ..modules import GraphormerGraphEncoderLayer
 from ..ops.description import (
     PLAIN_TENSORS,
-    Called,
     Norm,
+    OpaqueModule,
     called_parts,
     describe_activation,
+    describe_dropout,
     describe_linear,
     describe_norm,
-    describe_rate,
     edit_of,
     hook_on,
 )
@@ -53,7 +53,7 @@ class Weights(NamedTuple):
 
 
 class _Reader:
-    """Reads a model's parts, and refuses by name any whose `forward` could not be skipped."""
+    """Reads a model's submodules, and refuses by name any whose `forward` cannot be skipped."""
 
     def __init__(self, model: Graphormer) -> None:
         self._names = {id(module): name or "the model" for name, module in model.named_modules()}
@@ -62,7 +62,7 @@ class _Reader:
         return self._names.get(id(part), repr(part))
 
     def container(self, module: Any, *methods: str) -> Any:
-        """One of ours, or of a subclass that leaves these methods alone."""
+        """Checks that a module has no hook, and does not override `forward` or these methods."""
         if reason := hook_on(module):
             raise refusal(self.name(module), reason)
         for method in ("__call__", "forward", *methods):
@@ -73,7 +73,7 @@ class _Reader:
 
     def part(self, module: Any, describe: Callable[[Any], Any]) -> Any:
         described = describe(module)
-        if isinstance(described, Called):
+        if isinstance(described, OpaqueModule):
             raise refusal(self.name(module), described.reason)
         return described
 
@@ -90,7 +90,7 @@ class _Reader:
     def norm(self, module: Any) -> Norm:
         return copied_norm(self.part(module, describe_norm))
 
-    def affine(self, module: Any) -> tuple[Tensor, Tensor]:
+    def linear(self, module: Any) -> tuple[Tensor, Tensor]:
         return copied_linear(self.part(module, describe_linear))
 
     def layer(self, module: Any, format: str) -> PackedLayer:
@@ -104,13 +104,13 @@ class _Reader:
 
 
 def pack_model(model: Graphormer, format: str) -> Weights:
-    """Only the layers take the format. The rest is too small to matter, and stays in fp32."""
+    """Packs the layers in `format`. The rest is too small to matter, and stays in fp32."""
     read = _Reader(model)
     config = read.container(model, "encode", "readout", "head").config
     head, classifier = read.container(model.encoder), read.container(model.classifier)
     encoder = read.container(head.graph_encoder, "embed")
     nodes, bias = map(read.container, (encoder.graph_node_feature, encoder.graph_attn_bias))
-    read.part(encoder.dropout_module, describe_rate)
+    read.part(encoder.dropout_module, describe_dropout)
 
     edges, hop_weights = read.table(bias.edge_encoder), None
     if bias.edge_type == "multi_hop":
@@ -118,7 +118,7 @@ def pack_model(model: Graphormer, format: str) -> Weights:
         hop_weights = read.table(bias.edge_dis_encoder)[: hops * heads**2].view(hops, heads, heads)
         hop_weights = hop_weights.clone()
 
-    weight, shift = read.affine(classifier.classifier)
+    weight, shift = read.linear(classifier.classifier)
     shift = shift + copied(classifier.lm_output_learned_bias)
     if config.target_mean is not None:
         std, mean = weight.new_tensor([config.target_std, config.target_mean])
@@ -139,7 +139,7 @@ def pack_model(model: Graphormer, format: str) -> Weights:
         first_masked_distance=bias.config.spatial_pos_max - DIALECTS[config.dialect].mask_shift,
         vnode_distance=C.VNODE_DISTANCE,
         layers=[read.layer(layer, format) for layer in encoder.layers],
-        transform=pack(*read.affine(head.lm_head_transform_weight), "fp32"),
+        transform=pack(*read.linear(head.lm_head_transform_weight), "fp32"),
         activation=read.part(head.activation_fn, describe_activation),
         head_norm=read.norm(head.layer_norm),
         classifier=pack(weight, shift, "fp32"),

@@ -1,26 +1,24 @@
-"""Every choice of a route, with its reason."""
+"""Chooses a backend by device and dtype. Each operator's folder adds the checks of its kernels."""
 
-import operator
+import functools
 import os
 import warnings
 import weakref
-from typing import Any, NamedTuple
+from importlib.util import find_spec
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from .._native import C
-from ..kernels.run import WIDEST
-from ..layout import PairLayout
-from . import first_use
-from .description import PLAIN_TENSORS, Called, LinearWeights, Norm
+from .description import PLAIN_TENSORS
 
 BACKENDS = ("auto", "cpu", "triton", "padded", "reference")
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-# The lookups' gradient scans all tokens or relations in each program. Beyond this, torch's sorts.
-MOST_LOOKUPS = 1 << 16
+# The kernels that "auto" tries on each type of device. The default is "cpu".
+AUTO_BACKENDS = {"cuda": "triton"}
 
+_OLDEST_TRITON = (3, 4)
 _warned: set[str] = set()
 _warned_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -54,6 +52,18 @@ def autocast_dtype(device: str) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if enabled else None
 
 
+@functools.cache
+def triton_obstacle() -> str:
+    """Why no kernel of ours can be compiled here, or nothing."""
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    import triton
+
+    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+        return f"Triton {triton.__version__} is too old; the kernels need 3.4, as torch 2.8 has"
+    return ""
+
+
 @torch.compiler.assume_constant_result
 def _obstacle(backend: str, device: str, dtype: torch.dtype) -> str:
     """Why these kernels cannot take such tensors."""
@@ -62,7 +72,7 @@ def _obstacle(backend: str, device: str, dtype: torch.dtype) -> str:
     if backend == "triton":
         if device != "cuda" and not (device == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
             return f"the Triton kernels cannot take {device} tensors"
-        if missing := first_use.triton_obstacle():
+        if missing := triton_obstacle():
             return missing
     return "" if dtype in KERNEL_DTYPES else f"the kernels cannot take {dtype}"
 
@@ -74,7 +84,7 @@ def choose(backend: str, x: Tensor, *others: Tensor | None) -> Route:
     if backend in ("padded", "reference"):
         return Route("reference", f'backend="{backend}" was asked for')
     device = x.device.type
-    chosen = backend if backend != "auto" else "triton" if device == "cuda" else "cpu"
+    chosen = backend if backend != "auto" else AUTO_BACKENDS.get(device, "cpu")
     obstacle = _obstacle(chosen, device, x.dtype)
     for tensor in (x, *others):
         if tensor is not None and type(tensor) not in PLAIN_TENSORS:
@@ -89,100 +99,6 @@ def choose(backend: str, x: Tensor, *others: Tensor | None) -> Route:
 def pads_attention(backend: str, x: Tensor) -> bool:
     """Whether attention without a kernel of ours is SDPA, which has no forward-mode derivative."""
     return backend == "padded" or (backend == "auto" and not x.is_cpu and not is_transformed())
-
-
-def ids_variant(layout: PairLayout | None) -> tuple[torch.dtype, bool]:
-    return (torch.uint16, False) if layout is None else (layout.ids.dtype, layout.distinct)
-
-
-@torch.compiler.assume_constant_result
-def linear_is_faster(inputs: int, outputs: int, format: str = "fp32") -> bool:
-    return C.linear_is_faster(inputs, outputs, format)
-
-
-def choose_linear(backend: str, x: Tensor, affine: LinearWeights) -> Route:
-    weight = affine.weight
-    route = choose(backend, x)
-    if route.name != "cpu":
-        return Route("reference", route.reason)
-    if autocast_dtype("cpu") or not (x.dtype is weight.dtype is torch.float32 and weight.is_cpu):
-        return Route("reference", "the C++ product takes fp32 alone")
-    outputs, inputs = map(operator.index, weight.shape)  # constants, also for the compiler
-    if x.dim() != 2 or not x.shape[0] or not linear_is_faster(inputs, outputs):
-        return Route("reference", f"torch's own product is as fast for {inputs} x {outputs}")
-    return route
-
-
-def checked(route: Route, backend: str, trial: str, operands: list[Tensor], *rest: Any) -> Route:
-    """A trial begins with the first operand's dtype and width, and whether gradients are due."""
-    x, grad = operands[0], torch.is_grad_enabled() and any(x.requires_grad for x in operands)
-    variant = (x.dtype, x.shape[-1], grad, *rest)
-    return first_use.checked(route, backend, f"ops.{trial}", x.device, *variant)
-
-
-def drops_in_torch(backend: str, route: Route, x: Tensor) -> bool:
-    """Beside SDPA, masks need not be the kernels', whose hash is slow in plain PyTorch."""
-    return route.name == "reference" and pads_attention(backend, x)
-
-
-def choose_add_norm(
-    backend: str, residual: Tensor, branch: Tensor, norm: Norm | None, drops: bool
-) -> Route:
-    if branch.shape != residual.shape or branch.dtype is torch.float64:
-        return Route("reference", "the branch differs from the residual")
-    route = choose(backend, residual, branch)
-    if route.name != "triton":
-        return route
-    width, vectors = residual.shape[-1], () if norm is None else (norm.weight, norm.bias)
-    if residual.dim() != 2 or width > WIDEST:
-        return Route("reference", f"Triton's LayerNorm takes rows of up to {WIDEST} values")
-    for x in vectors:
-        if x.shape != (width,) or x.device != residual.device or x.dtype not in KERNEL_DTYPES:
-            return Route("reference", "the norm differs in shape, dtype or device")
-    operands = [residual, branch, *vectors]
-    dtypes = [x.dtype for x in operands[1:]]
-    return checked(route, backend, "steps_triton:add_norm_trial", operands, drops, *dtypes)
-
-
-def choose_gelu(backend: str, x: Tensor, drops: bool) -> Route:
-    route = choose(backend, x)
-    if route.name != "triton":
-        return route
-    if x.dim() != 2:
-        return Route("reference", "Triton's GELU takes rows")
-    return checked(route, backend, "steps_triton:gelu_trial", [x], drops)
-
-
-def choose_lookups(
-    backend: str,
-    kind: str,
-    vnode: Tensor,
-    lookups: list[Any],
-    items: int,
-    features: int,
-    hop_weights: Tensor | None = None,
-) -> Route:
-    """For the "embedding" of so many tokens, or the "table" of so many relations.
-
-    `vnode` is [1, width], and an atom or an edge has so many `features`.
-    """
-    route = choose(backend, vnode, hop_weights)
-    if route.name != "triton":
-        return Route("reference", route.reason)
-    for part in lookups:
-        if type(part) is Called:
-            return Route("reference", f"a table {part.reason}")
-        if (part.weight.shape[1:], vnode.shape[0]) != (vnode.shape[1:], 1):
-            return Route("reference", "the tables differ in width")
-    tables = [vnode, *[part.weight for part in lookups]]
-    tables += [] if hop_weights is None else [hop_weights]
-    for x in tables:
-        if x.dtype is not vnode.dtype or x.device != vnode.device:
-            return Route("reference", "the tables differ in dtype or device")
-    if items > MOST_LOOKUPS and torch.is_grad_enabled():
-        return Route("reference", f"our gradient's scan is meant for up to {MOST_LOOKUPS} rows")
-    trial = f"encodings_triton:{kind}_trial"
-    return checked(route, backend, trial, tables, features, hop_weights is not None)
 
 
 @torch.compiler.assume_constant_result

@@ -1,7 +1,7 @@
-"""A layer by what it computes, read off our modules or a host's.
+"""Describes a layer by its weights and options, read from our modules or from a host's.
 
-A part is described only if skipping its module's `forward` changes nothing. Any other part is
-`Called`, so that hooks, wrappers and subclasses take effect.
+A submodule is described only if skipping its `forward` changes nothing. Any other becomes an
+`OpaqueModule`, which is called, so that hooks, wrappers and subclasses take effect.
 """
 
 import functools
@@ -28,7 +28,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Called(NamedTuple):
+class OpaqueModule(NamedTuple):
+    """A part that the kernels cannot replace, and the reason why it has to be called."""
+
     module: Callable[..., Tensor]
     reason: str
 
@@ -45,8 +47,8 @@ class Norm(NamedTuple):
     eps: float
 
 
-class Rows(NamedTuple):
-    """An `nn.Embedding`."""
+class EmbeddingWeights(NamedTuple):
+    """An `nn.Embedding`: its [rows, width] weight and its padding index."""
 
     weight: Tensor
     padding: int
@@ -57,53 +59,54 @@ class Rows(NamedTuple):
 
 
 class SelfAttention(NamedTuple):
-    q_proj: LinearWeights | Called
-    k_proj: LinearWeights | Called
-    v_proj: LinearWeights | Called
-    out_proj: LinearWeights | Called
-    dropout: float | Called
-    """If called, then on the weights, [pairs, heads]."""
+    q_proj: LinearWeights | OpaqueModule
+    k_proj: LinearWeights | OpaqueModule
+    v_proj: LinearWeights | OpaqueModule
+    out_proj: LinearWeights | OpaqueModule
+    dropout: float | OpaqueModule
+    """The rate, or a module that is called on the attention weights, [pairs, heads]."""
     heads: int
     scale: float
 
 
 class Layer(NamedTuple):
-    """Rates are those in force: zero in eval mode."""
+    """An encoder layer. Its dropout rates are those in effect, and so zero in eval mode."""
 
-    attention: SelfAttention | Called
-    attn_norm: Norm | Called
-    fc1: LinearWeights | Called
-    activation: str | Called
-    activation_dropout: float | Called
-    fc2: LinearWeights | Called
-    ffn_norm: Norm | Called
-    dropout: float | Called
-    """On both branches, before they join the residual."""
+    attention: SelfAttention | OpaqueModule
+    attn_norm: Norm | OpaqueModule
+    fc1: LinearWeights | OpaqueModule
+    activation: str | OpaqueModule
+    activation_dropout: float | OpaqueModule
+    fc2: LinearWeights | OpaqueModule
+    ffn_norm: Norm | OpaqueModule
+    dropout: float | OpaqueModule
+    """The dropout on both branches, before they are added to the residual stream."""
     pre_norm: bool
 
 
-def called_parts(description: Any) -> list[tuple[str, Called]]:
-    """The name and entry of each part of a `Layer` or `SelfAttention` that must be called."""
+def called_parts(description: Any) -> list[tuple[str, OpaqueModule]]:
+    """Every `OpaqueModule` in a `Layer` or `SelfAttention`, with its dotted field name."""
     found = []
     for name, part in zip(description._fields, description, strict=True):
-        if type(part) is Called:
+        if type(part) is OpaqueModule:
             found.append((name, part))
         elif type(part) is SelfAttention:
             found += [(f"{name}.{inner}", entry) for inner, entry in called_parts(part)]
     return found
 
 
-def name_within(owner: nn.Module, role: str, part: Called) -> str:
-    """What the user calls a part."""
+def name_within(owner: nn.Module, role: str, part: OpaqueModule) -> str:
+    """The part's name among the submodules of `owner`, or `role` if it is not one of them."""
     return next((name for name, module in owner.named_modules() if module is part.module), role)
 
 
-# Per class: its own forward, and the name and value of the function in F that this calls.
+# For each class: its original forward, and the name and value of the function in F that it calls.
 _KNOWN: dict[type, tuple[Any, str, Any]] = {}
 
 
-def know(kind: type[nn.Module], function: str = "") -> None:
-    """Lets `edit_of` vouch for this class. What is patched already stays unknown."""
+def remember_forward(kind: type[nn.Module], function: str = "") -> None:
+    """Records a class's original `forward` for `edit_of`. One that is patched already is not
+    recorded, so its instances count as edited."""
 
     def unless_patched(found: Any, home: str) -> Any:
         return found if getattr(found, "__globals__", {}).get("__name__", home) == home else None
@@ -120,11 +123,11 @@ for _kind, _function in {
     nn.LayerNorm: "layer_norm",
     nn.Linear: "linear",
 }.items():
-    know(_kind, _function)
+    remember_forward(_kind, _function)
 
 
 def hook_on(module: nn.Module) -> str | None:
-    """What calling this instance does beside its class's `forward`, if anything."""
+    """Says whether a hook or an instance's own `forward` affects a call. None if neither does."""
     if (
         module._forward_hooks
         or module._forward_pre_hooks
@@ -143,7 +146,8 @@ def hook_on(module: nn.Module) -> str | None:
 
 
 def edit_of(module: Any, kind: type[nn.Module]) -> str | None:
-    """Why this is not an untouched `kind`, which `know` has been told of."""
+    """Says how `module` differs from an unedited `kind`, or returns None. `kind` must have been
+    passed to `remember_forward`."""
     if type(module) is not kind:
         return f"is a {type(module).__name__}, not a plain {kind.__name__}"
     forward, name, function = _KNOWN[kind]
@@ -155,83 +159,84 @@ def edit_of(module: Any, kind: type[nn.Module]) -> str | None:
 
 
 def other_forward(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """Whether a call reaches another `forward` than the one `know` saw, hooks or no hooks."""
+    """Whether a call reaches another `forward` than the class's original. Hooks do not count."""
     return type(module).forward is not _KNOWN[kind][0] or "forward" in module.__dict__
 
 
-def _odd_parameter(module: nn.Module, name: str, may_be_none: bool = False) -> str | None:
-    # As attributes, a layer's parameters take longer to look up than a molecule takes to compute.
+def _parameter_obstacle(module: nn.Module, name: str, may_be_none: bool = False) -> str | None:
+    # Attribute access to a layer's parameters would take longer than computing a small molecule.
     parameters = module._parameters
     x = parameters.get(name)
     if x is None:
         return None if may_be_none and name in parameters else f"has no parameter {name}"
     if type(x) not in PLAIN_TENSORS or x.layout != torch.strided:
-        return f"has a {name} that is no plain, dense tensor"
+        return f"has a {name} that is not a plain, dense tensor"
     return None
 
 
-def describe_linear(module: Any) -> LinearWeights | Called:
+def describe_linear(module: Any) -> LinearWeights | OpaqueModule:
     reason = (
         edit_of(module, nn.Linear)
-        or _odd_parameter(module, "weight")
-        or _odd_parameter(module, "bias", may_be_none=True)
+        or _parameter_obstacle(module, "weight")
+        or _parameter_obstacle(module, "bias", may_be_none=True)
     )
     if reason:
-        return Called(module, reason)
+        return OpaqueModule(module, reason)
     return LinearWeights(module._parameters["weight"], module._parameters["bias"])
 
 
-def describe_norm(module: Any) -> Norm | Called:
+def describe_norm(module: Any) -> Norm | OpaqueModule:
     reason = (
         edit_of(module, nn.LayerNorm)
-        or _odd_parameter(module, "weight")
-        or _odd_parameter(module, "bias")
+        or _parameter_obstacle(module, "weight")
+        or _parameter_obstacle(module, "bias")
         or (len(module.normalized_shape) != 1 and "normalises several axes")
     )
     if reason:
-        return Called(module, reason)
+        return OpaqueModule(module, reason)
     return Norm(module._parameters["weight"], module._parameters["bias"], module.eps)
 
 
-def describe_rows(module: Any) -> Rows | Called:
+def describe_embedding(module: Any) -> EmbeddingWeights | OpaqueModule:
     reason = (
         edit_of(module, nn.Embedding)
-        or _odd_parameter(module, "weight")
+        or _parameter_obstacle(module, "weight")
         or (module.max_norm is not None and "has a max_norm")
         or ((module.sparse or module.scale_grad_by_freq) and "has a gradient of its own kind")
     )
     if reason:
-        return Called(module, reason)
+        return OpaqueModule(module, reason)
     weight, padding = module._parameters["weight"], module.padding_idx
-    return Rows(weight, -1 if padding is None else padding % weight.shape[0])
+    return EmbeddingWeights(weight, -1 if padding is None else padding % weight.shape[0])
 
 
-def describe_rate(module: Any) -> float | Called:
-    """A rate, which a host has read off a dropout of its own kind, stays as it is."""
+def describe_dropout(module: Any) -> float | OpaqueModule:
+    """The dropout rate in effect. A float is taken as a rate already, and returned as it is."""
     if isinstance(module, float):
         return module
     if type(module) is nn.Identity:
         reason = edit_of(module, nn.Identity)
-        return Called(module, reason) if reason else 0.0
+        return OpaqueModule(module, reason) if reason else 0.0
     reason = edit_of(module, nn.Dropout) or (None if 0 <= module.p <= 1 else "has no valid rate")
-    return Called(module, reason) if reason else float(module.p) if module.training else 0.0
+    return OpaqueModule(module, reason) if reason else float(module.p) if module.training else 0.0
 
 
-def describe_activation(function: Any) -> str | Called:
-    """A key of `ACTIVATIONS`, which a host has found for a wrapper of its own, stays as it is."""
+def describe_activation(function: Any) -> str | OpaqueModule:
+    """The function's key in `ACTIVATIONS`. A string is taken as a key already, and returned as it
+    is."""
     if isinstance(function, str):
         return function
     if type(function) is nn.GELU:
         reason = edit_of(function, nn.GELU)
         name = "gelu" if function.approximate == "none" else "gelu_tanh"
-        return Called(function, reason) if reason else name
+        return OpaqueModule(function, reason) if reason else name
     if isinstance(function, functools.partial):  # a copy or a pickle is another object
         if function.func is F.gelu and function.keywords == {"approximate": "tanh"}:
             return "gelu_tanh"
     for name, known in ACTIVATIONS.items():
         if function is known:
             return name
-    return Called(function, "is no function that the kernels know")
+    return OpaqueModule(function, "is not a function that the kernels know")
 
 
 def describe_attention(
@@ -242,7 +247,7 @@ def describe_attention(
         k_proj=describe_linear(k_proj),
         v_proj=describe_linear(v_proj),
         out_proj=describe_linear(out_proj),
-        dropout=describe_rate(dropout),
+        dropout=describe_dropout(dropout),
         heads=heads,
         scale=scale,
     )
@@ -250,7 +255,7 @@ def describe_attention(
 
 def describe_layer(
     *,
-    attention: SelfAttention | Called,
+    attention: SelfAttention | OpaqueModule,
     attn_norm: Any,
     fc1: Any,
     activation: Any,
@@ -260,15 +265,15 @@ def describe_layer(
     dropout: Any,
     pre_norm: bool,
 ) -> Layer:
-    """Takes the modules by their roles, whatever their owner calls them."""
+    """Describes a layer from its submodules, whatever names their owner gives them."""
     return Layer(
         attention=attention,
         attn_norm=describe_norm(attn_norm),
         fc1=describe_linear(fc1),
         activation=describe_activation(activation),
-        activation_dropout=describe_rate(activation_dropout),
+        activation_dropout=describe_dropout(activation_dropout),
         fc2=describe_linear(fc2),
         ffn_norm=describe_norm(ffn_norm),
-        dropout=describe_rate(dropout),
+        dropout=describe_dropout(dropout),
         pre_norm=bool(pre_norm),
     )

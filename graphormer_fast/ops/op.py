@@ -1,9 +1,7 @@
-"""What makes a kernel a torch operator: its schema, shapes, gradients and plain form."""
+"""Turns kernels into a torch operator with a schema, shapes, autograd and a reference."""
 
-import functools
 import typing
 from collections.abc import Callable, Iterator, Sequence
-from importlib import import_module
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -26,17 +24,19 @@ _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 
 
 class Kernel(NamedTuple):
-    """One backend's code for an operator. Results are new, contiguous tensors."""
+    """One backend's implementation of an operator. Its results are new, contiguous tensors."""
 
     forward: Callable[[Any, bool], Sequence[Tensor]]
-    """(inputs, keep): the result and then, if `keep`, what the backward pass needs."""
+    """Takes (inputs, save). Returns the result and then, if `save`, what the backward pass
+    needs."""
     backward: Callable[[Any, Sequence[Any], Tensor, frozenset[str]], dict[str, Tensor]]
-    """(inputs, outputs, d_out, needs): at least the gradients named in `needs`, each in its
-    input's dtype. A nested input's name is dotted, as in "norm.weight" or "parameters.3"."""
+    """Takes (inputs, outputs, grad_out, needs). Returns at least the gradients named in `needs`,
+    each in its input's dtype. A nested input has a dotted name, such as "atoms.weight" or
+    "parameters.3"."""
 
 
 class _Structure:
-    """A NamedTuple's leaves, by its annotations. Of a union, the first member counts."""
+    """Flattens a nested NamedTuple by its annotations, which also give each leaf's schema type."""
 
     def __init__(self, kind: Any) -> None:
         self.kind = kind
@@ -68,13 +68,12 @@ class _Structure:
 
 
 class Op(Generic[Inputs]):
-    """`op(inputs, route)` is `plain(inputs)`, computed by that route's kernel.
+    """`op(inputs, route)` computes `reference(inputs)` with the kernel registered for `route`.
 
-    `inputs` is a NamedTuple of tensors, scalars and further such tuples; its last field may be a
-    list of tensors. `shapes(inputs, keep)` gives empty tensors like the kernels' outputs. A kernel
-    may be given as "module:name" within the package, which is imported on first use. `outputs[0]`
-    reaches a backward pass only with `needs_result`, so that callers may change other results in
-    place.
+    `inputs` is a NamedTuple of tensors, scalars and further such tuples. Its last field may be a
+    list of tensors. The fields' names and order form the schema, which exported programs store.
+    `shapes(inputs, save)` returns empty tensors like the kernels' outputs. The result is saved for
+    the backward pass only with `needs_result`, so otherwise a caller may change it in place.
     """
 
     def __init__(
@@ -82,12 +81,12 @@ class Op(Generic[Inputs]):
         name: str,
         inputs: type[Inputs],
         *,
-        plain: Callable[[Inputs], Tensor],
+        reference: Callable[[Inputs], Tensor],
         shapes: Callable[[Inputs, bool], Sequence[Tensor]],
-        kernels: dict[str, Kernel | str],
         needs_result: bool = False,
     ) -> None:
-        self.name, self.plain, self.shapes, self.kernels = name, plain, shapes, kernels
+        self.name, self.reference, self.shapes = name, reference, shapes
+        self.kernels: dict[str, Kernel] = {}
         self._needs_result = needs_result
         self._structure = _Structure(inputs)
         leaves = self._structure.leaves
@@ -108,40 +107,40 @@ class Op(Generic[Inputs]):
             f"{name}_backward",
             self._backward,
             self._backward_shapes,
-            "int[] needs, Tensor?[] outputs, Tensor d_out",
+            "int[] needs, Tensor?[] outputs, Tensor grad_out",
         )
         self.operator.register_autograd(
             self._operator_gradients,
             setup_context=lambda ctx, inputs, output: self._save(ctx, self._spread(inputs), output),
         )
 
+    def register(self, route: str, forward: Any, backward: Any) -> None:
+        self.kernels[route] = Kernel(forward, backward)
+
     def __call__(self, inputs: Inputs, route: str) -> Tensor:
-        if route not in self.kernels:
-            return self.plain(inputs)
-        keep = False
+        if route == "reference":
+            return self.reference(inputs)
+        save = False
         if torch.is_grad_enabled():
             leaves = self._spread(self.flatten(inputs))
             for index in self._tensor_places(leaves):
                 if leaves[index] is not None and leaves[index].requires_grad:
-                    keep = True
+                    save = True
                     break
         if _is_traced(inputs[0]):
-            return self.operator(route, keep, *self.flatten(inputs))[0]
-        # The dispatcher costs as much as a small kernel, so eager calls go around it.
-        if keep:
+            return self.operator(route, save, *self.flatten(inputs))[0]
+        # The dispatcher costs as much as a small kernel, so eager calls bypass it.
+        if save:
             return _Eager.apply(self, (route, inputs), *leaves)
-        return self.kernel(route).forward(inputs, False)[0]
-
-    def kernel(self, route: str) -> Kernel:
-        kernel = self.kernels[route]
-        return _load(kernel) if isinstance(kernel, str) else kernel
+        return self.kernels[route].forward(inputs, False)[0]
 
     def flatten(self, inputs: Inputs) -> list[Any]:
-        """The operator's arguments after `route` and `keep`."""
+        """The torch operator's arguments that follow the route and the flag to save."""
         return self._structure.flatten(inputs, [])
 
     def _spread(self, leaves: Sequence[Any]) -> Sequence[Any]:
-        """Autograd takes a list's tensors one by one. An operator has at most 64 arguments."""
+        """Inlines the trailing list of tensors, since autograd needs them one by one. The schema
+        keeps them in a list, since an operator has at most 64 arguments."""
         return [*leaves[:-1], *leaves[-1]] if self._has_list else leaves
 
     def _gather(self, spread: Sequence[Any], before: int = 0) -> Sequence[Any]:
@@ -151,18 +150,18 @@ class Op(Generic[Inputs]):
     def _tensor_places(self, spread: Sequence[Any]) -> list[int]:
         return [*self._tensors, *range(len(self._names) - self._has_list, len(spread))]
 
-    def _forward(self, route: str, keep: bool, *leaves: Any) -> list[Tensor]:
-        return list(self.kernel(route).forward(self._structure.build(iter(leaves)), keep))
+    def _forward(self, route: str, save: bool, *leaves: Any) -> list[Tensor]:
+        return list(self.kernels[route].forward(self._structure.build(iter(leaves)), save))
 
-    def _forward_shapes(self, route: str, keep: bool, *leaves: Any) -> list[Tensor]:
-        return list(self.shapes(self._structure.build(iter(leaves)), keep))
+    def _forward_shapes(self, route: str, save: bool, *leaves: Any) -> list[Tensor]:
+        return list(self.shapes(self._structure.build(iter(leaves)), save))
 
     def _backward(
-        self, route: str, needs: list[int], outputs: list[Any], d_out: Tensor, *leaves: Any
+        self, route: str, needs: list[int], outputs: list[Any], grad_out: Tensor, *leaves: Any
     ) -> list[Tensor]:
-        """An operator's results must not share memory, as a kernel's gradients may."""
-        found = self._run_backward(route, needs, outputs, d_out, *leaves)
-        taken = {d_out.untyped_storage().data_ptr()}
+        """Copies the gradients that share memory, which a torch operator's results must not do."""
+        found = self._run_backward(route, needs, outputs, grad_out, *leaves)
+        taken = {grad_out.untyped_storage().data_ptr()}
         shared, copies = [], []
         for index, gradient in enumerate(found):
             memory = gradient.untyped_storage().data_ptr()
@@ -176,16 +175,16 @@ class Op(Generic[Inputs]):
         return found
 
     def _run_backward(
-        self, route: str, needs: list[int], outputs: list[Any], d_out: Tensor, *leaves: Any
+        self, route: str, needs: list[int], outputs: list[Any], grad_out: Tensor, *leaves: Any
     ) -> list[Tensor]:
         fixed = len(self._names) - self._has_list
         names = [self._names[i] if i < fixed else f"{self._names[-1]}.{i - fixed}" for i in needs]
         inputs = self._structure.build(iter(leaves))
-        found = self.kernel(route).backward(inputs, outputs, d_out, frozenset(names))
+        found = self.kernels[route].backward(inputs, outputs, grad_out, frozenset(names))
         return [found[name] for name in names]
 
     def _backward_shapes(
-        self, route: str, needs: list[int], outputs: list[Any], d_out: Tensor, *leaves: Any
+        self, route: str, needs: list[int], outputs: list[Any], grad_out: Tensor, *leaves: Any
     ) -> list[Tensor]:
         spread = self._spread(leaves)
         return [spread[index].new_empty(spread[index].shape) for index in needs]
@@ -198,40 +197,44 @@ class Op(Generic[Inputs]):
             ctx.leaves[index] = None
         ctx.save_for_backward(*tensors, outputs[0] if self._needs_result else None, *outputs[1:])
 
-    def _operator_gradients(self, ctx: Any, d_outs: list[Tensor]) -> tuple[Any, ...]:
+    def _operator_gradients(self, ctx: Any, grad_outs: list[Tensor]) -> tuple[Any, ...]:
         wanted = self._spread(ctx.needs_input_grad)
-        found = self._gradients(ctx, wanted, d_outs[0], self._backward_operator)
+        found = self._gradients(ctx, wanted, grad_outs[0], self._backward_operator)
         return tuple(self._gather(found, before=2))
 
     def _gradients(
-        self, ctx: Any, wanted: Sequence[bool], d_out: Tensor, run: Any
+        self, ctx: Any, wanted: Sequence[bool], grad_out: Tensor, run: Any
     ) -> tuple[Tensor | None, ...]:
         saved, leaves = ctx.saved_tensors, list(ctx.leaves)
         places = self._tensor_places(leaves)
         for index, tensor in zip(places, saved, strict=False):
             leaves[index] = tensor
         needs = [index for index in places if wanted[index + 2]]
-        batched = torch._C._functorch.is_legacy_batchedtensor(d_out)
+        batched = torch._C._functorch.is_legacy_batchedtensor(grad_out)
         if torch.is_grad_enabled() or batched or is_transformed():
-            found = self._plain_gradients(leaves, needs, d_out)
+            found = self._reference_gradients(leaves, needs, grad_out)
         else:
-            found = run(ctx.route, needs, list(saved[len(places) :]), d_out, *self._gather(leaves))
+            found = run(
+                ctx.route, needs, list(saved[len(places) :]), grad_out, *self._gather(leaves)
+            )
         gradients: list[Tensor | None] = [None] * len(wanted)
         for index, gradient in zip(needs, found, strict=True):
             gradients[index + 2] = gradient
         return tuple(gradients)
 
-    def _plain_gradients(self, leaves: list[Any], needs: list[int], d_out: Tensor) -> Any:
-        """Gradients that can be differentiated again, or batched."""
+    def _reference_gradients(self, leaves: list[Any], needs: list[int], grad_out: Tensor) -> Any:
+        """Gradients through the reference implementation, which can be differentiated again or
+        batched."""
         differentiable = torch.is_grad_enabled()
-        with torch.enable_grad(), torch.autocast(d_out.device.type, enabled=False):
-            # Through views, since one input may be another, or depend on it.
+        with torch.enable_grad(), torch.autocast(grad_out.device.type, enabled=False):
+            # A view of each input keeps their gradients apart, even if one input depends on
+            # another.
             for index in needs:
                 leaves[index] = leaves[index].view_as(leaves[index])
-            out = self.plain(self._structure.build(iter(self._gather(leaves))))
+            out = self.reference(self._structure.build(iter(self._gather(leaves))))
         wanted = [leaves[index] for index in needs]
         return torch.autograd.grad(
-            out, wanted, d_out, create_graph=differentiable, allow_unused=True
+            out, wanted, grad_out, create_graph=differentiable, allow_unused=True
         )
 
 
@@ -239,14 +242,14 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: Op[Any], call: tuple[str, Any], *leaves: Any) -> Tensor:
         route, inputs = call
-        outputs = op.kernel(route).forward(inputs, True)
+        outputs = op.kernels[route].forward(inputs, True)
         ctx.op = op
         op._save(ctx, (route, True, *leaves), outputs)
         return outputs[0]
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.op._gradients(ctx, ctx.needs_input_grad, d_out, ctx.op._run_backward)
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.op._gradients(ctx, ctx.needs_input_grad, grad_out, ctx.op._run_backward)
 
 
 def _is_traced(x: Tensor) -> bool:
@@ -256,9 +259,3 @@ def _is_traced(x: Tensor) -> bool:
         or torch._C._get_tracing_state() is not None
         or torch._C._get_dispatch_mode(_PROXY_MODE) is not None
     )
-
-
-@functools.cache
-def _load(path: str) -> Kernel:
-    module, _, name = path.partition(":")
-    return getattr(import_module(f"..{module}", __package__), name)

@@ -1,15 +1,18 @@
-"""Runs an operator's Triton kernels and its plain form on small inputs. See first_use.py."""
+"""Compares an operator's Triton kernels with its reference on small inputs. See first_use.py."""
 
 import contextlib
-from importlib import import_module
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from ..kernels.tiles import precision
+from ..kernels.options import precision
 from ..layout import PairLayout
+from ..reference.compare import magnitude, relative_error
+
+Trial = Callable[..., tuple[Any, Any]]
 
 # A graph of one tile, one of two, and spare tokens.
 _SIZES, _SPARE = (7, 35), 3
@@ -17,14 +20,15 @@ TOKENS = sum(_SIZES) + _SPARE
 _PAIRS = sum(size * size for size in _SIZES)
 _RELATIONS = 3
 
-# Wrong code gives gross errors, and a false alarm would cost a user the kernels. So a result may
-# err this many times as much as plain PyTorch's, and by a little more that depends on the products.
+# A miscompiled kernel gives gross errors, and a false alarm would cost the user the kernels. So a
+# result may err this many times as much as plain PyTorch's, plus a slack for the matmuls'
+# precision.
 _FACTOR = 4
 _SLACK = {"ieee": 1e-4, "tf32": 1e-2}
 
 
-class Source:
-    """Random tensors on a device, which leave torch's own generators alone."""
+class RandomInputs:
+    """Draws random tensors for a device, without advancing torch's global generators."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._generator = device, torch.Generator().manual_seed(0)
@@ -42,7 +46,7 @@ class Source:
     def pairs(
         self, heads: int, dtype: torch.dtype, ids: torch.dtype, distinct: bool, grad: bool
     ) -> tuple[Tensor, PairLayout]:
-        """A table, and a layout of `TOKENS` tokens."""
+        """A bias table [relations, heads], and a layout of `TOKENS` tokens."""
         drawn = torch.randint(_RELATIONS, (_PAIRS,), generator=self._generator).to(ids)
         pairs = _PAIRS + 2 * _SPARE
         layout = PairLayout.of(torch.tensor(_SIZES), drawn)
@@ -52,10 +56,9 @@ class Source:
         return table, layout.per_pair() if distinct else layout
 
 
-def run_trial(trial: str, device: torch.device, variant: tuple[Any, ...]) -> str:
-    """What is wrong, or nothing."""
-    module, _, function = trial.partition(":")
-    name = f"the Triton kernels of {module.rpartition('.')[2].removesuffix('_triton')}"
+def run_trial(trial: Trial, device: torch.device, variant: tuple[Any, ...]) -> str:
+    """Says how the kernels failed the trial, or returns "" if they passed."""
+    name = f"the Triton kernels of {trial.__module__.split('.')[-2]}"
     try:
         with contextlib.ExitStack() as stack:
             # The caller may itself be autograd's thread for the device.
@@ -65,8 +68,7 @@ def run_trial(trial: str, device: torch.device, variant: tuple[Any, ...]) -> str
                 if mode := torch.cuda.get_sync_debug_mode():
                     torch.cuda.set_sync_debug_mode(0)
                     stack.callback(torch.cuda.set_sync_debug_mode, mode)
-            make = getattr(import_module(f"..{module}", __package__), function)
-            wrong = _mismatch(*make(Source(device), *variant))
+            wrong = _mismatch(*trial(RandomInputs(device), *variant))
     except torch.OutOfMemoryError:
         raise  # says nothing of the kernel
     except Exception as error:
@@ -82,29 +84,24 @@ def _to_fp64(leaf: Any) -> Any:
 
 
 def _results(op: Any, inputs: Any, route: str) -> list[Tensor]:
-    """The output and the gradients, in fp64."""
+    """The output, and the gradient of each input that requires one."""
     wanted = [x for x in pytree.tree_leaves(inputs) if isinstance(x, Tensor) and x.requires_grad]
     with torch.set_grad_enabled(bool(wanted)):
         out = op(inputs, route)
     # The same on every call, and exact in every dtype.
-    d_out = torch.randint(-8, 9, out.shape, generator=torch.Generator().manual_seed(1)) / 4
-    gradients = torch.autograd.grad(out, wanted, d_out.to(out)) if wanted else ()
-    return [x.detach().double() for x in (out, *gradients)]
-
-
-def _size(x: Tensor) -> float:
-    return float(x.square().mean().sqrt())
+    grad_out = torch.randint(-8, 9, out.shape, generator=torch.Generator().manual_seed(1)) / 4
+    gradients = torch.autograd.grad(out, wanted, grad_out.to(out)) if wanted else ()
+    return [out, *gradients]
 
 
 def _mismatch(op: Any, inputs: Any) -> str:
     found, plain = (_results(op, inputs, route) for route in ("triton", "reference"))
     exact = _results(op, pytree.tree_map(_to_fp64, inputs), "reference")
-    # A gradient that is zero in theory, as the key bias's, is judged by the others' size.
-    usual = sorted(map(_size, exact))[len(exact) // 2]
+    # A gradient that is zero in theory, such as the key bias's, is judged by the others' magnitude.
+    usual = sorted(map(magnitude, exact))[len(exact) // 2]
 
     def errors(results: list[Tensor]) -> list[float]:
-        pairs = zip(results, exact, strict=True)
-        return [_size(x - truth) / max(_size(truth), usual) for x, truth in pairs]
+        return [relative_error(x, truth, usual) for x, truth in zip(results, exact, strict=True)]
 
     allowed = _FACTOR * max(errors(plain)) + _SLACK[precision(torch.float32)]
     for index, error in enumerate(errors(found)):

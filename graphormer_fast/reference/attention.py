@@ -1,4 +1,4 @@
-"""`attention` in plain PyTorch: the kernels' oracle, and the path for devices without one."""
+"""The reference implementation of `attention`, which also runs where no kernel can."""
 
 from collections.abc import Iterator
 
@@ -23,7 +23,7 @@ def _equal_sized(sizes: Tensor, device: torch.device) -> Iterator[tuple[Tensor, 
 
 
 def _in_order(parts: list[tuple[Tensor, Tensor]]) -> Tensor:
-    """Joins (places, values at those places), where the places are a permutation."""
+    """Scatters (indices, values) parts into one tensor. Together, the indices are a permutation."""
     order = torch.cat([places.flatten() for places, _ in parts]).argsort()
     return torch.cat([values.flatten(0, places.dim() - 1) for places, values in parts])[order]
 
@@ -32,13 +32,14 @@ def _check(q: Tensor, table: Tensor, ids: Tensor, sizes: Tensor) -> None:
     counts = sizes.tolist()
     if sum(counts) != len(q) or sum(n * n for n in counts) > len(ids):
         raise ValueError("the graphs' sizes do not match q and relation_ids")
-    # On other devices, the lookup itself checks without a wait.
+    # On other devices this check would synchronize, and the lookup has a check of its own.
     if ids.is_cpu and len(ids) and not 0 <= ids.min() <= ids.max() < len(table):
         raise ValueError(f"relation_ids reach outside the table's {len(table)} rows")
 
 
 def _weights(q: Tensor, k: Tensor, bias: Tensor) -> Tensor:
-    """[graphs, heads, queries, keys], from [graphs, n, heads, dim] and [graphs, n, n, heads]."""
+    """Softmax weights [graphs, heads, n, n], from q and k [graphs, n, heads, dim] and a bias
+    [graphs, n, n, heads]. A query whose keys are all masked gets zeros."""
     scores = torch.einsum("gihd,gjhd->ghij", q, k) + bias.permute(0, 3, 1, 2)
     nothing_visible = (scores == float("-inf")).all(-1, keepdim=True)
     return scores.masked_fill(nothing_visible, 0).softmax(-1).masked_fill(nothing_visible, 0)
@@ -49,7 +50,7 @@ def _mix(weights: Tensor, v: Tensor) -> Tensor:
 
 
 def pair_weights(q: Tensor, k: Tensor, table: Tensor, ids: Tensor, sizes: Tensor) -> Tensor:
-    """[pairs, heads]: the softmax, for a q that is scaled already."""
+    """The attention weights, [pairs, heads], for a q that is already scaled."""
     ids = ids.long()
     _check(q, table, ids, sizes)
     parts = []
@@ -60,7 +61,7 @@ def pair_weights(q: Tensor, k: Tensor, table: Tensor, ids: Tensor, sizes: Tensor
 
 
 def mix_values(weights: Tensor, v: Tensor, sizes: Tensor) -> Tensor:
-    """[tokens, heads, dim], from `pair_weights`."""
+    """The weighted sums of v, [tokens, heads, dim], for the weights from `pair_weights`."""
     return _in_order(
         [
             (tokens, _mix(weights[pairs].permute(0, 3, 1, 2), v[tokens]))

@@ -1,4 +1,4 @@
-"""Graphormer on padded batches."""
+"""The reference implementation of Graphormer, on padded batches."""
 
 from collections.abc import Mapping
 

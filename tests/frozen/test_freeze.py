@@ -275,7 +275,7 @@ def test_the_compiler_leaves_it_alone():
 def test_explain_says_how_each_precision_runs(isa):
     model = tiny_model()
     texts = [gf.explain(gf.freeze(model, precision)) for precision in ("fp32", "bf16", "int8")]
-    assert f"frozen to fp32, fp32 products on {isa}" in texts[0]
+    assert f"frozen to fp32, fp32 matmuls on {isa}" in texts[0]
     assert ("16-bit integer" in texts[1]) != C.linear_is_faster(16, 16, "bf16")
     assert ("on AVX-512 VNNI" in texts[2]) == C.has_dot_instruction("int8")
     assert ("saves memory and no time" in texts[2]) != isa.startswith("avx")

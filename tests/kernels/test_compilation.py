@@ -16,7 +16,7 @@ VARIANTS = {
     "fp16": "--dtype float16 --presets slim --pair-bias",
     "fp32": "--dtype float32 --presets base",
 }
-BY_RELATION = {"sum_blocks", "sum_runs"}  # which a bias per pair does without
+BY_RELATION = {"sum_blocks", "sum_segments"}  # which a bias per pair does without
 KERNELS = {"attention_forward", "attention_backward", "sum_layers", *BY_RELATION}
 KERNELS |= {"add_norm_forward", "add_norm_backward", "activate_forward", "activate_backward"}
 KERNELS |= {"embed_tokens", "relation_table", "mark_rows", "sum_marked_rows"}

@@ -61,9 +61,9 @@ double dropout_factor(std::uint32_t token, std::uint32_t head, std::uint32_t key
 void test_attention(Index n, Index heads, Index dim, double p) {
   const Index width = heads * dim, count = n * width, relations = 9;
   const Floats q = random_floats(count), k = random_floats(count), v = random_floats(count);
-  const Floats d_out = random_floats(count);
-  Floats table = random_floats(relations * heads), stats(2 * n * heads), d_table(table.size());
-  Floats out(count), d_q(count), d_k(count), d_v(count);
+  const Floats grad_out = random_floats(count);
+  Floats table = random_floats(relations * heads), stats(2 * n * heads), grad_table(table.size());
+  Floats out(count), grad_q(count), grad_k(count), grad_v(count);
   std::fill_n(table.begin(), heads, -INFINITY);
   std::vector<std::uint16_t> ids(n * n);
   for (Index pair = 0; pair < n * n; ++pair) ids[pair] = pair % n ? generator() % relations : 1;
@@ -87,11 +87,11 @@ void test_attention(Index n, Index heads, Index dim, double p) {
                               {p, 0}};
   gf::attention_forward(problem, team);
   gf::attention_backward(problem,
-                         {{d_out.data(), width},
-                          {d_q.data(), width},
-                          {d_k.data(), width},
-                          {d_v.data(), width},
-                          d_table.data(),
+                         {{grad_out.data(), width},
+                          {grad_q.data(), width},
+                          {grad_k.data(), width},
+                          {grad_v.data(), width},
+                          grad_table.data(),
                           heads,
                           nullptr,
                           false},
@@ -100,34 +100,35 @@ void test_attention(Index n, Index heads, Index dim, double p) {
   Doubles true_out(count), true_q(count), true_k(count), true_v(count), true_table(table.size());
   for (Index row = 0; row < n * heads; ++row) {
     const Index i = row / heads, h = row % heads, at = row * dim;
-    Doubles weights(n), d_weights(n);
+    Doubles weights(n), grad_weights(n);
     double total = 0, delta = 0;
     for (Index j = 0; j < n; ++j) {
       double score = table[ids[i * n + j] * heads + h];
       for (Index d = 0; d < dim; ++d) {
         score += 0.25 * q[at + d] * k[j * width + h * dim + d];
-        d_weights[j] += dropout_factor(i, h, j, p) * d_out[at + d] * v[j * width + h * dim + d];
+        grad_weights[j] +=
+            dropout_factor(i, h, j, p) * grad_out[at + d] * v[j * width + h * dim + d];
       }
       total += weights[j] = std::exp(score);
-      delta += weights[j] * d_weights[j];
+      delta += weights[j] * grad_weights[j];
     }
     for (Index j = 0; j < n; ++j) {
       const double kept = weights[j] / total * dropout_factor(i, h, j, p);
-      const double d_score = weights[j] / total * (d_weights[j] - delta / total);
-      true_table[ids[i * n + j] * heads + h] += d_score;
+      const double grad_score = weights[j] / total * (grad_weights[j] - delta / total);
+      true_table[ids[i * n + j] * heads + h] += grad_score;
       for (Index d = 0, key = j * width + h * dim; d < dim; ++d, ++key) {
         true_out[at + d] += kept * v[key];
-        true_v[key] += kept * d_out[at + d];
-        true_q[at + d] += 0.25 * d_score * k[key];
-        true_k[key] += 0.25 * d_score * q[at + d];
+        true_v[key] += kept * grad_out[at + d];
+        true_q[at + d] += 0.25 * grad_score * k[key];
+        true_k[key] += 0.25 * grad_score * q[at + d];
       }
     }
   }
   compare("out", out, true_out, 2e-6);
-  compare("d_q", d_q, true_q, 2e-6);
-  compare("d_k", d_k, true_k, 2e-6);
-  compare("d_v", d_v, true_v, 2e-6);
-  compare("d_table", d_table, true_table, 2e-6);
+  compare("grad_q", grad_q, true_q, 2e-6);
+  compare("grad_k", grad_k, true_k, 2e-6);
+  compare("grad_v", grad_v, true_v, 2e-6);
+  compare("grad_table", grad_table, true_table, 2e-6);
 }
 
 void test_paths(Index n) {
@@ -184,34 +185,35 @@ void test_rowwise(Index width) {
 // Both passes of a linear map.
 void test_linear(Index rows, gf::Format format, double tolerance) {
   const Index inputs = 32, outputs = 80;
-  const Floats x = random_floats(rows * inputs), d_out = random_floats(rows * outputs);
+  const Floats x = random_floats(rows * inputs), grad_out = random_floats(rows * outputs);
   const Floats weight = random_floats(outputs * inputs), bias = random_floats(outputs);
-  Floats out(d_out.size()), d_x(x.size()), d_weight(weight.size()), d_bias(outputs);
+  Floats out(grad_out.size()), grad_x(x.size()), grad_weight(weight.size()), grad_bias(outputs);
   const gf::Linears<const float> linear{inputs, outputs, {{weight.data(), bias.data()}}};
   Floats memory(gf::packed_size(linear, format));
   const auto packed = [&](gf::Pass pass) {
     return gf::pack_linears({linear}, format, pass, memory.data(), team)[0];
   };
   gf::multiply({packed(gf::Pass::kForward), rows, {x.data(), inputs}, {out.data(), outputs}}, team);
-  gf::multiply({packed(gf::Pass::kBackward), rows, {d_out.data(), outputs}, {d_x.data(), inputs}},
-               team);
-  gf::weight_gradients({inputs, outputs, {{d_weight.data(), d_bias.data()}}}, false, format, rows,
-                       x.data(), d_out.data(), team);
+  gf::multiply(
+      {packed(gf::Pass::kBackward), rows, {grad_out.data(), outputs}, {grad_x.data(), inputs}},
+      team);
+  gf::weight_gradients({inputs, outputs, {{grad_weight.data(), grad_bias.data()}}}, false, format,
+                       rows, x.data(), grad_out.data(), team);
 
   Doubles true_out(out.size()), true_x(x.size()), true_weight(weight.size()), true_bias(outputs);
   for (Index at = 0; at < rows * outputs; ++at) {
     const Index r = at / outputs, o = at % outputs;
-    true_out[at] = bias[o], true_bias[o] += d_out[at];
+    true_out[at] = bias[o], true_bias[o] += grad_out[at];
     for (Index i = 0; i < inputs; ++i) {
       true_out[at] += x[r * inputs + i] * weight[o * inputs + i];
-      true_x[r * inputs + i] += d_out[at] * weight[o * inputs + i];
-      true_weight[o * inputs + i] += d_out[at] * x[r * inputs + i];
+      true_x[r * inputs + i] += grad_out[at] * weight[o * inputs + i];
+      true_weight[o * inputs + i] += grad_out[at] * x[r * inputs + i];
     }
   }
   compare("linear", out, true_out, tolerance);
-  compare("d_x", d_x, true_x, tolerance);
-  compare("d_weight", d_weight, true_weight, tolerance);
-  compare("d_bias", d_bias, true_bias, 2e-6);
+  compare("grad_x", grad_x, true_x, tolerance);
+  compare("grad_weight", grad_weight, true_weight, tolerance);
+  compare("grad_bias", grad_bias, true_bias, 2e-6);
 }
 
 template <class Integer>
@@ -240,7 +242,7 @@ void test_layer(Index n) {
   const Index heads = 8, dim = 2, width = 16, area = width * width, count = n * width;
   const Floats x = random_floats(count), step = random_floats(count);
   const Floats table = random_floats(heads * n), bias = random_floats(width);
-  Floats weight = random_floats(area), out(count), d_x(count);
+  Floats weight = random_floats(area), out(count), grad_x(count);
   for (float& w : weight) w /= 4;
   std::vector<std::uint16_t> ids(n * n);
   for (std::uint16_t& id : ids) id = generator() % n;
@@ -248,10 +250,10 @@ void test_layer(Index n) {
   gf::Attention& a = layer.attention;
   a.tokens = a.relations = n, a.heads = a.table_pitch = heads, a.dim = dim, a.scale = 1;
   a.table = table.data(), a.graphs = 1, a.sizes = &n, a.pairs = n * n, a.ids = ids.data();
-  const gf::Affine<const float> all{weight.data(), bias.data()};
+  const gf::WeightAndBias<const float> all{weight.data(), bias.data()};
   layer.hidden = width, layer.weights = {all, all, all, all, all, all, all, all};
-  Floats kept(n * layer.kept_per_token());
-  layer.kept = kept.data();
+  Floats saved(n * layer.saved_per_token());
+  layer.saved = saved.data();
   const auto loss_at = [&](float distance) {
     Floats moved = x;
     for (Index i = 0; i < count; ++i) moved[i] += distance * step[i];
@@ -262,20 +264,20 @@ void test_layer(Index n) {
   };
   const double slope = (loss_at(2e-3f) - loss_at(-2e-3f)) / 4e-3;
   loss_at(0);
-  gf::layer_backward(layer, {step.data(), d_x.data(), nullptr, false, {}}, team);
-  compare("slope", Doubles{std::inner_product(d_x.begin(), d_x.end(), step.begin(), 0.0)},
+  gf::layer_backward(layer, {step.data(), grad_x.data(), nullptr, false, {}}, team);
+  compare("slope", Doubles{std::inner_product(grad_x.begin(), grad_x.end(), step.begin(), 0.0)},
           Doubles{slope}, 1e-2);
 
-  Floats folded(area), folded_bias(width), merge(area), memory(6 * (area + width)), found(count);
+  Floats folded(area), folded_bias(width), out_proj(area), memory(6 * (area + width)), found(count);
   for (Index at = 0; at < area; ++at) {
     const Index c = at / width, i = at % width, to = c % dim * heads + c / dim;
     folded[to * width + i] = weight[at], folded_bias[to] = bias[c];
-    merge[i * width + to] = weight[i * width + c];
+    out_proj[i * width + to] = weight[i * width + c];
   }
-  const gf::Affine<const float> one{folded.data(), folded_bias.data()};
+  const gf::WeightAndBias<const float> one{folded.data(), folded_bias.data()};
   const std::vector<gf::Packed> maps =
       gf::pack_linears({{width, width, {one, one, one}},
-                        {width, width, {{merge.data(), bias.data()}}},
+                        {width, width, {{out_proj.data(), bias.data()}}},
                         {width, width, {all}}},
                        gf::Format::kFp32, gf::Pass::kForward, memory.data(), team);
   const gf::Norm norm{weight.data(), bias.data(), 0};

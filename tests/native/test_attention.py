@@ -54,7 +54,9 @@ def test_graphs_of_one_token_have_no_gradient_for_their_scores(isa):
     problem = random_problem([1, 1, 1], 2, 64, dropout_p=0.3)
     problem.ids = torch.tensor([1, 2, 3], dtype=torch.int32)
     found = problem.fused("cpu")
-    assert found["d_v"].any() and not any(found[name].any() for name in ("d_q", "d_k", "d_table"))
+    assert found["grad_v"].any() and not any(
+        found[name].any() for name in ("grad_q", "grad_k", "grad_table")
+    )
 
 
 @pytest.mark.parametrize("heads", [1, 3, 8, 16])
@@ -71,7 +73,7 @@ def test_a_bias_per_pair_with_spare_pairs_and_empty_graphs(isa, heads, set_threa
     layout = layout._replace(ids=torch.arange(len(longer)).int())
     torch.manual_seed(0)
     found = problem.gradients_of(attend(*qkv, longer, layout, 0.1, None, "cpu"), [*qkv, longer])
-    found["d_table"], spare = found["d_table"].split([len(bias), 9])
+    found["grad_table"], spare = found["grad_table"].split([len(bias), 9])
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5, check_dtype=False)
     assert not spare.any()
 
@@ -135,13 +137,13 @@ def test_strided_inputs(isa):
     q, k, v, table = (x.detach() for x in problem.operands)
     strided = [torch.stack([q, k], 1)[:, 0], k.mT.contiguous().mT, v[:1].expand_as(v)]
     problem.operands = [x.requires_grad_() for x in (*strided, table.T.contiguous().T)]
-    problem.d_out = problem.d_out.mT.contiguous().mT
+    problem.grad_out = problem.grad_out.mT.contiguous().mT
     assert_exact(problem)
 
 
 def test_a_fully_masked_row_gives_zeros(isa):
     found = random_problem([70], 8, 10).fused("cpu")
-    assert not found["out"][1].any() and not found["d_q"][1].any()
+    assert not found["out"][1].any() and not found["grad_q"][1].any()
     assert all(x.isfinite().all() for x in found.values())
 
 

@@ -140,7 +140,7 @@ def test_hooks_still_run(calls, name):
 
 
 class RoundedLinear(torch.autograd.Function):
-    """In fp64, but every product's operands are rounded to bf16 first."""
+    """In fp64, but every matmul's operands are rounded to bf16 first."""
 
     @staticmethod
     def forward(ctx, x, weight, bias):
@@ -148,14 +148,14 @@ class RoundedLinear(torch.autograd.Function):
         return x @ weight.T + bias
 
     @staticmethod
-    def backward(ctx, d_out):
-        (x, weight), rounded = ctx.operands, d_out.bfloat16().double()
-        return rounded @ weight, rounded.T @ x, d_out.sum(0)
+    def backward(ctx, grad_out):
+        (x, weight), rounded = ctx.operands, grad_out.bfloat16().double()
+        return rounded @ weight, rounded.T @ x, grad_out.sum(0)
 
 
 @pytest.mark.parametrize("graphs", [BATCHES["uneven"], random_graphs(*range(1, 48))])
 @pytest.mark.parametrize("private_sums", [True, False])
-def test_bf16_products_round_their_operands_and_nothing_else(
+def test_bf16_matmuls_round_their_operands_and_nothing_else(
     isa, calls, monkeypatch, graphs, private_sums
 ):
     widths = {"embedding_dim": 48, "ffn_embedding_dim": 80 if private_sums else 5376}
@@ -167,7 +167,7 @@ def test_bf16_products_round_their_operands_and_nothing_else(
     monkeypatch.setattr(model, "encode_in_bf16", encode, raising=False)
     out, found = trained_once(model, batch, "encode_in_bf16")
     assert len(calls) == 1 and out.dtype is torch.float32
-    monkeypatch.setattr(steps, "linear", lambda affine, x, _: RoundedLinear.apply(x, *affine))
+    monkeypatch.setattr(steps, "linear", lambda weights, x, _: RoundedLinear.apply(x, *weights))
     expected, gradients = trained_once(in_fp64(model), batch)
     # A rounding that falls the other way is rare. Left out, the roundings would give 3e-3.
     assert_close(out, expected, 2e-4)
@@ -176,9 +176,9 @@ def test_bf16_products_round_their_operands_and_nothing_else(
 
 @pytest.mark.parametrize(
     "faster, route",
-    [({"fp32", "bf16"}, "products in bf16"), ({"fp32"}, "products in fp32"), ((), "step by step")],
+    [({"fp32", "bf16"}, "matmuls in bf16"), ({"fp32"}, "matmuls in fp32"), ((), "step by step")],
 )
-def test_autocast_takes_the_fastest_products(monkeypatch, faster, route):
+def test_autocast_takes_the_fastest_matmuls(monkeypatch, faster, route):
     monkeypatch.setattr(C, "linear_is_faster", lambda i, o, format="fp32": format in faster)
     model = training_model()
     batch = gf.collate(BATCHES["one run"], model.config)

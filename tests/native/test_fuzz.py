@@ -16,7 +16,7 @@ from graphormer_fast._native import C
 from graphormer_fast.frozen.layers import as_fields
 from graphormer_fast.frozen.weights import pack_model
 from graphormer_fast.ops.layer import cpu as layer_cpu
-from graphormer_fast.ops.layer import fused as layer_run
+from graphormer_fast.ops.layer import definition
 from helpers import random_graphs, tiny_model
 
 hypothesis = pytest.importorskip("hypothesis")
@@ -146,14 +146,14 @@ def test_attention(attention_kernel, data, sizes, heads, dim):
     heads = min(heads, 400 // dim)
     tokens, pairs = sum(sizes), sum(n * n for n in sizes)
     ids = (np.arange(pairs) % 5).astype(data.draw(st.sampled_from([np.uint16, np.int32])))
-    q, k, v, out, d_out, *d_qkv = (floats(tokens, heads, dim) for _ in range(8))
+    q, k, v, out, grad_out, *grad_qkv = (floats(tokens, heads, dim) for _ in range(8))
     shared = q, k, v, floats(5, heads), ids, np.array(sizes), out, floats(tokens, 2, heads)
     settings = 0.5, data.draw(st.sampled_from([0.0, 0.5, 1.0])), 7
     C.attention_forward(*shared, *settings, 2)
     assert np.isfinite(out).all()
     call_both_ways(data, C.attention_forward, *shared, *settings)
     call_both_ways(
-        data, C.attention_backward, *shared, d_out, d_qkv, floats(5, heads), False, *settings
+        data, C.attention_backward, *shared, grad_out, grad_qkv, floats(5, heads), False, *settings
     )
 
 
@@ -203,27 +203,29 @@ GRAPH_SIZES = st.lists(small, min_size=1, max_size=3) | st.sampled_from([[50], [
     data=st.data(),
     sizes=GRAPH_SIZES,
     shape=st.sampled_from([(8, 2, 48, False), (2, 16, 16, True), (16, 1, 16, False)]),
-    products=st.sampled_from([torch.float32, torch.bfloat16]),
+    matmuls=st.sampled_from([torch.float32, torch.bfloat16]),
 )
-def test_whole_layer(data, sizes, shape, products):
+def test_whole_layer(data, sizes, shape, matmuls):
     encoder = model_of(*shape).encoder.graph_encoder
     batch = gf.collate(random_graphs(*sizes), model_of(*shape).config)
     x, table = encoder.embed(batch, None)
     rows = data.draw(st.sampled_from([None, batch.vnode_tokens]))
-    ((settings, (weights,)),) = layer_run.runs_of(
-        [encoder.layers[0].describe()], lambda _: products, True
+    ((settings, (weights,)),) = definition.group_layers(
+        [encoder.layers[0].describe()], lambda _: matmuls, True
     )
     present, seeds = [x for x in weights if x is not None], torch.arange(4)[None]
-    inputs = layer_run.Run(x, table, batch.layout, rows, seeds, settings, weights.flags(), present)
-    out, _, kept = (x.numpy() for x in layer_cpu.CPU_RUN.shapes(inputs, True))
-    (layer,), kept = layer_cpu.described(inputs, []), kept[0, : len(x)].copy()
+    inputs = definition.LayerGroup(
+        x, table, batch.layout, rows, seeds, settings, weights.flags(), present
+    )
+    out, _, saved = (x.numpy() for x in layer_cpu.CPU_LAYERS.shapes(inputs, True))
+    (layer,), saved = layer_cpu.layer_fields(inputs, []), saved[0, : len(x)].copy()
     gradients = {
         name: x.copy() for name, x in layer.items() if getattr(x, "dtype", None) == np.float32
     }
-    C.layer_forward(layer, out, kept, 2)
+    C.layer_forward(layer, out, saved, 2)
     assert np.isfinite(out).all()
-    call_both_ways(data, C.layer_backward, layer, kept, out, gradients)
-    call_both_ways(data, C.layer_forward, layer, out, data.draw(st.sampled_from([kept, None])))
+    call_both_ways(data, C.layer_backward, layer, saved, out, gradients)
+    call_both_ways(data, C.layer_forward, layer, out, data.draw(st.sampled_from([saved, None])))
 
 
 @fuzz

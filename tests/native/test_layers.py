@@ -27,9 +27,9 @@ def assert_same_function(fused, plain, *inputs):
     results = []
     for function, arguments in ((fused, inputs), (plain, exact)):
         out = function(*arguments)
-        d_out = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out.dtype)
+        grad_out = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out.dtype)
         wanted = [x for x in arguments if x.requires_grad]
-        results.append([out, *torch.autograd.grad(out, wanted, d_out)])
+        results.append([out, *torch.autograd.grad(out, wanted, grad_out)])
     for found, expected in zip(*results, strict=True):
         assert_close(found, expected, 2e-6)
 

@@ -4,10 +4,9 @@ import pytest
 import torch
 
 import graphormer_fast as gf
-from graphormer_fast.ops.add_norm import ADD_NORM, AddNorm
 from graphormer_fast.ops.attention.op import ATTENTION, Attention
-from graphormer_fast.ops.gelu import GELU, Gelu
 from graphormer_fast.ops.linear import LINEAR, Linear
+from graphormer_fast.ops.pointwise.op import ADD_NORM, GELU, AddNorm, Gelu
 from helpers import assert_close, random_graphs, tiny_config, tiny_model
 
 BATCH = gf.collate(random_graphs(3, 8), tiny_config())
@@ -31,9 +30,9 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_opcheck_and_the_plain_form(name):
+def test_opcheck_and_the_reference(name):
     op, inputs = CASES[name]()
-    assert_close(op(inputs, "cpu"), op.plain(inputs))
+    assert_close(op(inputs, "cpu"), op.reference(inputs))
     checked = torch.library.opcheck(op.operator, ("cpu", True, *op.flatten(inputs)))
     assert set(checked.values()) == {"SUCCESS"}
 

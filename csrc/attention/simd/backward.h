@@ -7,30 +7,31 @@ namespace gf::GF_NAMESPACE {
 
 constexpr Index kBackwardPanel = 96, kBackwardStrip = 32, kBackwardKeys = 42;
 
-// What a line of queries contributes to every one of its blocks.
+// The values of a line of queries that all of its blocks need.
 struct RowState {
-  Vec peak, inverse_total;
-  Vec delta;  // out . d_out, the weighted mean of the weights' gradients
+  Vec row_max, inverse_sum;
+  Vec delta;  // out . grad_out, the weighted mean of the weights' gradients
   Bits stream;
 };
 
-// In: scores, and the gradients of the weights after dropout. Out: those weights, and the
-// gradients of the scores. With kWholeRow the keys are all there are, and delta is found here.
+// On entry, the arrays hold the scores and the gradients of the weights after dropout. On return,
+// they hold those weights and the gradients of the scores. With kWholeRow, the block has all of the
+// row's keys, and delta is computed here.
 template <bool kDropout, bool kWholeRow>
 void softmax_gradient(const RowState& row, const Dropout& dropout, Index key, Index keys,
                       Vec* scores, Vec* gradients) {
-  const Vec peak = row.peak, inverse_total = row.inverse_total, scale = splat(dropout.scale);
+  const Vec row_max = row.row_max, inverse_sum = row.inverse_sum, scale = splat(dropout.scale);
   const std::int32_t threshold = dropout.threshold;
   Bits counters = row.stream + static_cast<std::uint32_t>(key) * kCounterStep;
   Vec delta = row.delta, undropped[kBackwardKeys];
   in_groups(keys, [&](Index first, auto count) GF_LAMBDA {
     constexpr int N = decltype(count)::value;
     Vec weights[N];
-    unrolled<N>([&](int i) GF_LAMBDA { weights[i] = scores[first + i] - peak; });
+    unrolled<N>([&](int i) GF_LAMBDA { weights[i] = scores[first + i] - row_max; });
     exp_each(weights);
     unrolled<N>([&](int i) GF_LAMBDA {
       const Index j = first + i;
-      const Vec weight = weights[i] * inverse_total;
+      const Vec weight = weights[i] * inverse_sum;
       const Vec kept = kDropout ? (drops(counters, threshold) ? Vec{} : weight * scale) : weight;
       const Vec product = kept * gradients[j];
       counters += kCounterStep;
@@ -42,7 +43,8 @@ void softmax_gradient(const RowState& row, const Dropout& dropout, Index key, In
   for (Index j = 0; kWholeRow && j < keys; ++j) gradients[j] -= undropped[j] * delta;
 }
 
-// Adds one row's gradients, each the first V of a vector's worth of floats, to their relations.
+// Adds one row's score gradients to their relations' rows in the table. Of each vector, only the
+// leading V is used.
 template <class V, class Id>
 GF_INLINE void add_to_table(const Id* ids, Index keys, const float* gradients, float* table,
                             Index pitch) {
@@ -71,12 +73,12 @@ inline void attention_backward(const Attention& problem, const AttentionGradient
   const Scratch scratch(sizeof(Vec) * (4 * n * dim + 3 * panel_size));
   Vec* const k = static_cast<Vec*>(scratch.data());
   Vec* const v = k + n * dim;
-  Vec* const d_k = v + n * dim;
-  Vec* const d_v = d_k + n * dim;
-  Vec* const q = d_v + n * dim;
-  Vec* const d_out = q + panel_size;
-  Vec* const d_q = d_out + panel_size;
-  Vec weights[kBackwardStrip * kBackwardKeys], d_scores[kBackwardStrip * kBackwardKeys];
+  Vec* const grad_k = v + n * dim;
+  Vec* const grad_v = grad_k + n * dim;
+  Vec* const q = grad_v + n * dim;
+  Vec* const grad_out = q + panel_size;
+  Vec* const grad_q = grad_out + panel_size;
+  Vec weights[kBackwardStrip * kBackwardKeys], grad_scores[kBackwardStrip * kBackwardKeys];
   RowState states[kBackwardPanel];
   const Index key_step = even_block(n, kBackwardKeys, kTileColumns);
   const bool whole_rows = n <= kBackwardKeys;
@@ -93,14 +95,14 @@ inline void attention_backward(const Attention& problem, const AttentionGradient
     const Index end = std::min(panel + group.rows_in(kBackwardPanel), task.row_end);
     const Index rows = end - panel, lines = group.lines_for(rows);
     const Index strip_step = even_block(lines, kBackwardStrip, kTileRows);
-    Vec* const out = d_q;  // needed only until d_q is first written
+    Vec* const out = grad_q;  // needed only until grad_q is first written
     group.pack(problem.q, panel, rows, q, problem.scale);
-    group.pack(gradients.out, panel, rows, d_out);
+    group.pack(gradients.out, panel, rows, grad_out);
     if (!whole_rows) group.pack(problem.out.read(), panel, rows, out);
     for (Index r = 0; r < lines; ++r) {
       const Index row = panel + group.rows_in(r);
       Vec delta{};
-      for (Index d = r * dim; !whole_rows && d < (r + 1) * dim; ++d) delta += out[d] * d_out[d];
+      for (Index d = r * dim; !whole_rows && d < (r + 1) * dim; ++d) delta += out[d] * grad_out[d];
       states[r] = {group.load_stats(row, end, 0), group.load_stats(row, end, 1), delta,
                    group.streams(row)};
     }
@@ -112,7 +114,8 @@ inline void attention_backward(const Attention& problem, const AttentionGradient
         const Index row = panel + group.rows_in(strip), at_row = strip * dim, at_key = key * dim;
         const PairBlock block{row, std::min(group.rows_in(count), end - row), key, keys};
         biased_scores(problem, task, group, block, q + at_row, k + at_key, weights);
-        multiply_by_rows(count, keys, dim, d_out + at_row, v + at_key, PlusNothing{}, d_scores);
+        multiply_by_rows(count, keys, dim, grad_out + at_row, v + at_key, PlusNothing{},
+                         grad_scores);
         for (Index r = 0; r < count; ++r) {
           lookahead.advance();
           const auto step = [&](auto drops) GF_LAMBDA {
@@ -120,7 +123,7 @@ inline void attention_backward(const Attention& problem, const AttentionGradient
                         : softmax_gradient<decltype(drops)::value, false>)(states[strip + r],
                                                                            problem.dropout, key,
                                                                            keys, weights + r * keys,
-                                                                           d_scores + r * keys);
+                                                                           grad_scores + r * keys);
           };
           problem.dropout.active ? step(std::true_type{}) : step(std::false_type{});
         }
@@ -129,27 +132,29 @@ inline void attention_backward(const Attention& problem, const AttentionGradient
               problem, task, [&, pitch = gradients.table_pitch](const auto* ids) GF_LAMBDA {
                 for (Index r = 0; r < block.rows; ++r, ids += n) {
                   if (group.paired()) {
-                    add_to_table<Half>(ids, keys, half_of(d_scores[r / 2 * keys], r % 2), table,
+                    add_to_table<Half>(ids, keys, half_of(grad_scores[r / 2 * keys], r % 2), table,
                                        pitch);
                   } else {
-                    add_to_table<Vec>(ids, keys, half_of(d_scores[r * keys], 0), table, pitch);
+                    add_to_table<Vec>(ids, keys, half_of(grad_scores[r * keys], 0), table, pitch);
                   }
                 }
               });
         }
         if (!wants_qkv) continue;
         const bool first_rows = row == task.row_begin;
-        accumulate(first_rows, keys, dim, count, {weights, 1, keys}, d_out + at_row, d_v + at_key);
-        accumulate(first_rows, keys, dim, count, {d_scores, 1, keys}, q + at_row, d_k + at_key);
-        accumulate(key == 0, count, dim, keys, {d_scores, keys, 1}, k + at_key, d_q + at_row);
+        accumulate(first_rows, keys, dim, count, {weights, 1, keys}, grad_out + at_row,
+                   grad_v + at_key);
+        accumulate(first_rows, keys, dim, count, {grad_scores, 1, keys}, q + at_row,
+                   grad_k + at_key);
+        accumulate(key == 0, count, dim, keys, {grad_scores, keys, 1}, k + at_key, grad_q + at_row);
       }
     }
-    if (wants_qkv) group.unpack(d_q, panel, rows, gradients.q, problem.scale);
+    if (wants_qkv) group.unpack(grad_q, panel, rows, gradients.q, problem.scale);
   }
   if (wants_qkv) {
     const KeyGradients to(problem, gradients, task);
-    group.unpack_keys(d_k, to.first_row, n, to.k);
-    group.unpack_keys(d_v, to.first_row, n, to.v);
+    group.unpack_keys(grad_k, to.first_row, n, to.k);
+    group.unpack_keys(grad_v, to.first_row, n, to.v);
   }
 }
 

@@ -9,11 +9,12 @@ namespace gf::GF_NAMESPACE {
 // block's keys and values, stay in the second. Strips and panels are counted in lines.
 constexpr Index kForwardPanel = 96, kForwardStrip = 12, kForwardKeys = 48;
 
-// Turns a row's next scores into weights, and returns the factor for its earlier sums.
+// One step of the online softmax: turns scores into weights, and returns the factor that rescales
+// the row's earlier sums.
 template <bool kDropout>
-GF_INLINE Vec softmax_step(Vec* scores, Index keys, bool first, Vec& peak, Vec& total,
+GF_INLINE Vec softmax_step(Vec* scores, Index keys, bool first, Vec& row_max, Vec& row_sum,
                            Bits counters, std::int32_t threshold) {
-  Vec even = peak, odd = scores[keys - 1];
+  Vec even = row_max, odd = scores[keys - 1];
   for (Index j = 0; j + 1 < keys; j += 2) {
     even = max(even, scores[j]);
     odd = max(odd, scores[j + 1]);
@@ -31,9 +32,9 @@ GF_INLINE Vec softmax_step(Vec* scores, Index keys, bool first, Vec& peak, Vec& 
       counters += kCounterStep;
     });
   });
-  const Vec decay = first ? Vec{} : exp(peak - top);
-  peak = top;
-  total = total * decay + sum;
+  const Vec decay = first ? Vec{} : exp(row_max - top);
+  row_max = top;
+  row_sum = row_sum * decay + sum;
   return decay;
 }
 
@@ -46,7 +47,7 @@ inline void attention_forward(const Attention& problem, const AttentionTask& tas
   Vec* const q = v + n * dim;
   Vec* const out = q + std::min(group.lines_for(n), kForwardPanel) * dim;
   Vec scores[kForwardStrip * kForwardKeys], decay[kForwardStrip];
-  Vec peak[kForwardPanel], total[kForwardPanel];
+  Vec row_max[kForwardPanel], row_sum[kForwardPanel];
   Bits streams[kForwardPanel];
   const Index key_step = even_block(n, kForwardKeys, kTileColumns);
   Lookahead lookahead(problem, task.next, kLanes,
@@ -62,8 +63,8 @@ inline void attention_forward(const Attention& problem, const AttentionTask& tas
     group.pack(problem.q, panel, end - panel, q, problem.scale);
     for (Index r = 0; r < lines; ++r) {
       // A finite floor makes every masked weight exp(-inf), never exp(NaN).
-      peak[r] = splat(std::numeric_limits<float>::lowest());
-      total[r] = Vec{};
+      row_max[r] = splat(std::numeric_limits<float>::lowest());
+      row_sum[r] = Vec{};
       streams[r] = group.streams(panel + group.rows_in(r));
     }
 
@@ -78,8 +79,8 @@ inline void attention_forward(const Attention& problem, const AttentionTask& tas
           lookahead.advance();
           const Bits counters = streams[at] + static_cast<std::uint32_t>(key) * kCounterStep;
           const auto step = [&](auto drops) GF_LAMBDA {
-            return softmax_step<decltype(drops)::value>(scores + r * keys, keys, key == 0, peak[at],
-                                                        total[at], counters,
+            return softmax_step<decltype(drops)::value>(scores + r * keys, keys, key == 0,
+                                                        row_max[at], row_sum[at], counters,
                                                         problem.dropout.threshold);
           };
           decay[r] = problem.dropout.active ? step(std::true_type{}) : step(std::false_type{});
@@ -95,11 +96,11 @@ inline void attention_forward(const Attention& problem, const AttentionTask& tas
     }
 
     for (Index r = 0; r < lines; ++r) {
-      total[r] = total[r] == 0.0f ? Vec{} : 1.0f / total[r];
-      group.store_stats(panel + group.rows_in(r), end, 0, peak[r]);
-      group.store_stats(panel + group.rows_in(r), end, 1, total[r]);
+      row_sum[r] = row_sum[r] == 0.0f ? Vec{} : 1.0f / row_sum[r];
+      group.store_stats(panel + group.rows_in(r), end, 0, row_max[r]);
+      group.store_stats(panel + group.rows_in(r), end, 1, row_sum[r]);
     }
-    group.unpack(out, panel, end - panel, problem.out, problem.dropout.scale, total);
+    group.unpack(out, panel, end - panel, problem.out, problem.dropout.scale, row_sum);
   }
 }
 

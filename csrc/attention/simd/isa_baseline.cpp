@@ -1,1 +1,1 @@
-#include "table.h"
+#include "dispatch.h"

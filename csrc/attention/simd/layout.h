@@ -1,4 +1,4 @@
-// Between torch's [token, head, dim] and the kernels' [token, dim] vectors of heads.
+// Converts between torch's [token, head, dim] and the kernels' [token, dim] vectors of heads.
 #pragma once
 
 #include "../../simd/dropout.h"
@@ -128,7 +128,7 @@ class HeadGroup {
     });
   }
 
-  // A line for each of the graph's `count` tokens.
+  // Packs one line for each of the graph's `count` tokens.
   void pack_keys(Rows<const float> from, Index count, Vec* to) const {
     pack(from, 0, count, to);
     for (Index key = count, dim = dim_; paired() && key--;) {
@@ -139,7 +139,7 @@ class HeadGroup {
     }
   }
 
-  // The gradient of pack_keys. It overwrites `sums`.
+  // The backward pass of pack_keys. It overwrites `sums`.
   void unpack_keys(Vec* sums, Index row, Index count, Rows<float> to) const {
     for (Index key = 0, dim = dim_; paired() && key < count; key += 2) {
       const Vec *const a = sums + key * dim, *const b = key + 1 < count ? a + dim : a;
@@ -151,8 +151,8 @@ class HeadGroup {
     unpack(sums, row, count, to);
   }
 
-  // Of the line that starts at `row`, with `end` after the last row. `which` is 0 for the largest
-  // scores, and 1 for the inverse sums. Beyond the last row, those are zero.
+  // Loads the softmax statistics of the line that starts at `row`. `which` is 0 for row_max and 1
+  // for the inverse sum. Rows from `end` on read as zero.
   GF_INLINE Vec load_stats(Index row, Index end, Index which) const {
     static constexpr float kNone[kHalf] = {};
     const float* const at = stats(row, which);
@@ -204,14 +204,14 @@ class HeadGroup {
   Index dim_, heads_, first_token_, first_head_;
 };
 
-// Fetches the tokens of a thread's next task while it computes this one. A small graph spends as
-// long waiting for memory as computing, and its rows are too short for the hardware to predict.
+// Prefetches the tokens of a thread's next task while it computes this one. A small graph spends as
+// long waiting for memory as computing, and its rows are too short for the hardware's prefetcher.
 class Lookahead {
  public:
   // Spreads the fetches of so many heads over `steps` calls of advance().
   Lookahead(const Attention& problem, const AttentionTask* next, Index heads,
             std::initializer_list<Rows<const float>> tensors, Index steps) {
-    constexpr Index kMostBytes = 192 << 10;  // what the second-level cache can spare
+    constexpr Index kMaxBytes = 192 << 10;  // what the second-level cache can spare
     if (!next) return;
     floats_ = std::min(heads, problem.heads - next->first_head) * problem.dim;
     for (Rows<const float> rows : tensors) {
@@ -219,7 +219,7 @@ class Lookahead {
       rows.data += next->first_token * rows.stride + next->first_head * problem.dim;
       tensors_[count_++] = rows;
     }
-    rows_ = std::min<Index>(next->size, kMostBytes / (count_ * floats_ * sizeof(float)));
+    rows_ = std::min<Index>(next->size, kMaxBytes / (count_ * floats_ * sizeof(float)));
     pace_ = ceil_div(rows_ * count_, steps);
   }
 

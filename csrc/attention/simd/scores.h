@@ -2,7 +2,7 @@
 #pragma once
 
 #include "layout.h"
-#include "product.h"
+#include "matmul.h"
 
 namespace gf::GF_NAMESPACE {
 
@@ -45,7 +45,7 @@ GF_INLINE void multiply_by_rows(Index lines, Index keys, Index dim, const Vec* a
   }
 }
 
-// The rows of ids are too far apart, and a block's share of each too short, for the hardware.
+// Prefetches the ids: their rows are too short and too far apart for the hardware's prefetcher.
 template <class Id>
 GF_INLINE void prefetch_next_ids(const Id* ids, Index size, const PairBlock& block) {
   if (block.key + 2 * block.keys > size) return;

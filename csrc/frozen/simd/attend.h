@@ -1,4 +1,4 @@
-// Attention on q, k and v that come with heads in the lanes, since the weights were so ordered.
+// Attention without transposes: the weights are ordered so that q, k and v have heads in the lanes.
 #pragma once
 
 #include "../../attention/simd/forward.h"
@@ -12,8 +12,8 @@ void attend_with(const FoldedTask& t) {
   const Index dim = t.dim, key_step = even_block(t.keys, kKeys, kTileColumns);
   const Scratch scratch(sizeof(Vec) * dim * (kStrip + kPaired * (kStrip + 2 * t.keys)));
   Vec* const sums = static_cast<Vec*>(scratch.data());
-  // `count` lines of `step` tokens each, from token `first` of `end`. Pairs are copied, to the
-  // scratch's line `spare` and on.
+  // `count` lines of `step` tokens each, starting at token `first` of `end`. Paired tokens are
+  // copied to the scratch memory, from line `spare` on.
   const auto lines_of = [&](Rows<const float> rows, Index first, Index count, Index step, Index end,
                             Index spare) GF_LAMBDA {
     if constexpr (!kPaired) {
@@ -31,14 +31,14 @@ void attend_with(const FoldedTask& t) {
   const Operand k = lines_of(t.k, 0, t.keys, 1, t.keys, 2 * kStrip);
   const Operand v = lines_of(t.v, 0, t.keys, 1, t.keys, 2 * kStrip + t.keys);
 
-  Vec scores[kStrip * kKeys], peak[kStrip], total[kStrip], decay[kStrip];
+  Vec scores[kStrip * kKeys], row_max[kStrip], row_sum[kStrip], decay[kStrip];
   for (Index row = 0; row < t.queries; row += kRows * kStrip) {
     const Index rows = std::min(kRows * kStrip, t.queries - row), lines = ceil_div(rows, kRows);
     const Operand q = lines_of(t.q, row, lines, kRows, t.queries, kStrip);
     for (Index r = 0; r < lines; ++r) {
       // A finite floor makes every masked weight exp(-inf), never exp(NaN).
-      peak[r] = splat(std::numeric_limits<float>::lowest());
-      total[r] = Vec{};
+      row_max[r] = splat(std::numeric_limits<float>::lowest());
+      row_sum[r] = Vec{};
     }
     for (Index key = 0; key < t.keys; key += key_step) {
       const Index keys = std::min(key_step, t.keys - key);
@@ -51,8 +51,8 @@ void attend_with(const FoldedTask& t) {
         multiply(lines, keys, dim, q, block, bias, scores, keys);
       }
       for (Index r = 0; r < lines; ++r) {
-        decay[r] =
-            softmax_step<false>(scores + r * keys, keys, key == 0, peak[r], total[r], Bits{}, 0);
+        decay[r] = softmax_step<false>(scores + r * keys, keys, key == 0, row_max[r], row_sum[r],
+                                       Bits{}, 0);
       }
       const Operand weights{scores, keys, 1}, values{v.data + key * v.outer, v.inner, v.outer};
       if (key == 0) {
@@ -62,16 +62,16 @@ void attend_with(const FoldedTask& t) {
       }
     }
     for (Index r = 0; r < lines; ++r) {
-      const Vec share = total[r] == 0.0f ? Vec{} : 1.0f / total[r];
+      const Vec share = row_sum[r] == 0.0f ? Vec{} : 1.0f / row_sum[r];
       float* const out = t.out.data + (row + r * kRows) * t.out.stride;
       float* const second = r * kRows + 1 < rows ? out + t.out.stride : out;
       for (Index d = 0, at = 0, group = t.group; d < dim; ++d, at += group) {
-        const Vec mixed = sums[r * dim + d] * share;
+        const Vec attended = sums[r * dim + d] * share;
         if constexpr (kPaired) {
-          store(second + at, load<Half>(half_of(mixed, 1)));
-          store(out + at, load<Half>(half_of(mixed, 0)));
+          store(second + at, load<Half>(half_of(attended, 1)));
+          store(out + at, load<Half>(half_of(attended, 0)));
         } else {
-          store(out + at, mixed);
+          store(out + at, attended);
         }
       }
     }

@@ -1,4 +1,4 @@
 #if defined(__x86_64__)
 #define GF_AVX512
-#include "table.h"
+#include "dispatch.h"
 #endif

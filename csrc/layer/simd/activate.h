@@ -1,4 +1,4 @@
-// The activation functions, on columns that a product has just written.
+// The activation functions, applied to the columns that a matmul has just written.
 #pragma once
 
 #include "gelu.h"
@@ -27,7 +27,7 @@ GF_INLINE Vec activated(Activation activation, Vec x) {
   }
 }
 
-// One vector of each row.
+// Applies the activation to one vector of each row.
 __attribute__((noinline)) inline void activate(Activation activation, Index rows, Rows<float> x) {
   if (activation != Activation::kGelu) {
     for (; rows--; x.data += x.stride) store(x.data, activated(activation, load(x.data)));

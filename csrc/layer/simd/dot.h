@@ -10,7 +10,7 @@ namespace gf::GF_NAMESPACE {
 
 typedef std::int16_t Shorts __attribute__((vector_size(kLanes * 4)));
 
-// What a format's products are summed in.
+// The accumulator's type for a format.
 template <Format kFormat>
 using Sum = std::conditional_t<holds_integers(kFormat), Ints, Vec>;
 

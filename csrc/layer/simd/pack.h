@@ -1,8 +1,8 @@
-// Matrices of floats into the panels of packed.h, in fp32 or bf16.
+// Packs fp32 matrices into the panels of packed.h, as fp32 or bf16.
 #pragma once
 
 #include "../../simd/transpose.h"
-#include "narrow.h"
+#include "cast.h"
 
 namespace gf::GF_NAMESPACE {
 

@@ -14,7 +14,7 @@ GF_INLINE void for_vectors(Index width, const Step& step) {
   if (c < width) step(c, width - c);
 }
 
-// A row's mask: the stream of head 0, with the row as token and the column as draw.
+// A row's dropout mask is that of attention's head 0, with the row as token and the column as key.
 class RowMask {
  public:
   GF_INLINE RowMask(const Dropout& dropout, Index row) : dropout_(dropout) {
@@ -34,7 +34,7 @@ class RowMask {
   Bits counters_{};
 };
 
-// Each pass over a short row waits for the one before, so a few rows take each pass together.
+// The passes over one row depend on each other, so several rows are interleaved to hide latency.
 constexpr Index kRowsInFlight = 8;
 
 inline void add_norm_forward(const AddNorm& problem, Index begin, Index end) {
@@ -95,13 +95,13 @@ inline void add_norm_backward(const AddNorm& problem, const AddNormGradients& gr
       const Index at = (first + r) * p.width;
       Vec sum{}, along_unit{};
       for_vectors(p.width, [&](Index c, auto count) GF_LAMBDA {
-        const Vec d_out = load_first(g.out + at + c, count);
+        const Vec grad_out = load_first(g.out + at + c, count);
         const Vec unit = load_first(p.normalized + at + c, count);
-        const Vec d_unit = d_out * load_first(p.weight + c, count);
-        sum += d_unit;
-        along_unit += d_unit * unit;
-        store_first(g.weight + c, load_first(g.weight + c, count) + d_out * unit, count);
-        store_first(g.bias + c, load_first(g.bias + c, count) + d_out, count);
+        const Vec grad_unit = grad_out * load_first(p.weight + c, count);
+        sum += grad_unit;
+        along_unit += grad_unit * unit;
+        store_first(g.weight + c, load_first(g.weight + c, count) + grad_out * unit, count);
+        store_first(g.bias + c, load_first(g.bias + c, count) + grad_out, count);
       });
       mean[r] = sum_lanes(sum) * share, slope[r] = sum_lanes(along_unit) * share;
     }
@@ -111,14 +111,14 @@ inline void add_norm_backward(const AddNorm& problem, const AddNormGradients& gr
       const Vec centre = splat(mean[r]), tilt = splat(slope[r]);
       const Vec factor = splat(p.weight ? p.inverse_std[first + r] : 1);
       for_vectors(p.width, [&](Index c, auto count) GF_LAMBDA {
-        Vec d_z = load_first(g.out + at + c, count);
+        Vec grad_z = load_first(g.out + at + c, count);
         if (p.weight) {
           const Vec unit = load_first(p.normalized + at + c, count);
-          d_z = (d_z * load_first(p.weight + c, count) - centre - unit * tilt) * factor;
+          grad_z = (grad_z * load_first(p.weight + c, count) - centre - unit * tilt) * factor;
         }
-        if (g.bypass) d_z += load_first(g.bypass + at + c, count);
-        store_first(g.residual + at + c, d_z, count);
-        if (g.branch) store_first(g.branch + at + c, mask(d_z, c), count);
+        if (g.bypass) grad_z += load_first(g.bypass + at + c, count);
+        store_first(g.residual + at + c, grad_z, count);
+        if (g.branch) store_first(g.branch + at + c, mask(grad_z, c), count);
       });
     }
   }
@@ -158,7 +158,7 @@ inline void gelu(const Gelu& problem, Index begin, Index end) {
         const Index c = (first + i) * kLanes;
         const Vec factor = mask(splat(1), c);
         if (p.value) store_first(p.value + at + c, y[i] * factor, p.width - c);
-        if (p.d_out) y[i] = slope[i] * load_first(p.d_out + at + c, p.width - c);
+        if (p.grad_out) y[i] = slope[i] * load_first(p.grad_out + at + c, p.width - c);
         store_first(p.out + at + c, y[i] * factor, p.width - c);
       });
     });

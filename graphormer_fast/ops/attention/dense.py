@@ -7,17 +7,22 @@ from torch import Tensor
 
 from ...layout import PairLayout
 from ..op import Kernel, Op
-from .op import ATTENTION, Attention, check_operands, run, settle
+from .definition import ATTENTION, Attention
+from .op import check_operands, prepare_inputs, run
 
 
 def _ranges(starts: Tensor, counts: Tensor, total: int) -> Tensor:
-    """The concatenation of `arange(start, start + count)`, without waiting for the device."""
+    """The concatenation of each `arange(start, start + count)`, without synchronizing."""
     shifts = (starts - counts.cumsum(0) + counts).repeat_interleave(counts, output_size=total)
     return torch.arange(total, device=starts.device) + shifts
 
 
-class _Packing:
-    """Between [graphs x padded, ...] and the real tokens alone."""
+class _Padding:
+    """Converts between padded [graphs * padded, ...] and packed [tokens, ...] tensors.
+
+    It reads the lengths on the CPU. padded.py cannot share it, since under a capacity the sizes are
+    only on the device.
+    """
 
     def __init__(self, lengths: Tensor, padded: int, device: torch.device) -> None:
         sizes = lengths.tolist()
@@ -32,52 +37,53 @@ class _Packing:
         ids = _ranges(self._tokens * padded, keys, sum(size * size for size in sizes)).int()
         self.layout = PairLayout.of(lengths, ids, distinct=True)
 
-    def pack(self, x: Tensor) -> Tensor:
+    def unpad(self, x: Tensor) -> Tensor:
         return x if len(self._tokens) == self._rows else x.index_select(0, self._tokens)
 
-    def unpack(self, x: Tensor) -> Tensor:
+    def pad(self, x: Tensor) -> Tensor:
         if len(x) == self._rows:
             return x
         return x.new_zeros((self._rows, *x.shape[1:])).index_copy_(0, self._tokens, x)
 
 
-def _packed(i: Attention) -> tuple[_Packing, Attention]:
-    """From padded tokens, whose layout has `sizes` and `padded` alone."""
-    packing = _Packing(i.layout.sizes, i.layout.padded.shape[1], i.q.device)
-    q, k, v = map(packing.pack, i[:3])
-    return packing, i._replace(q=q, k=k, v=v, layout=packing.layout)
+def _unpadded(i: Attention) -> tuple[_Padding, Attention]:
+    """Removes the padding. Of the given layout, only `sizes` and `padded` are meaningful."""
+    padding = _Padding(i.layout.sizes, i.layout.padded.shape[1], i.q.device)
+    q, k, v = map(padding.unpad, i[:3])
+    return padding, i._replace(q=q, k=k, v=v, layout=padding.layout)
 
 
 def _stepwise(inputs: Attention, route: str = "reference") -> Tensor:
-    packing, packed = _packed(inputs)
-    return packing.unpack(run(packed, route))
+    padding, packed = _unpadded(inputs)
+    return padding.pad(run(packed, route))
 
 
 def _kernel(route: str) -> Kernel:
-    def forward(inputs: Attention, keep: bool) -> list[Tensor]:
-        packing, packed = _packed(inputs)
-        return [packing.unpack(x) for x in ATTENTION.kernel(route).forward(packed, keep)]
+    def forward(inputs: Attention, save: bool) -> list[Tensor]:
+        padding, packed = _unpadded(inputs)
+        return [padding.pad(x) for x in ATTENTION.kernels[route].forward(packed, save)]
 
     def backward(
-        inputs: Attention, outputs: Sequence[Tensor], d_out: Tensor, needs: frozenset[str]
+        inputs: Attention, outputs: Sequence[Tensor], grad_out: Tensor, needs: frozenset[str]
     ) -> dict[str, Tensor]:
-        packing, packed = _packed(inputs)
-        d_out, *outputs = map(packing.pack, (d_out, *outputs))
-        found = ATTENTION.kernel(route).backward(packed, outputs, d_out, needs)
-        return {name: x if name == "table" else packing.unpack(x) for name, x in found.items()}
+        padding, packed = _unpadded(inputs)
+        grad_out, *outputs = map(padding.unpad, (grad_out, *outputs))
+        found = ATTENTION.kernels[route].backward(packed, outputs, grad_out, needs)
+        return {name: x if name == "table" else padding.pad(x) for name, x in found.items()}
 
     return Kernel(forward, backward)
 
 
-# The lengths decide the packed shapes, so for a compiler the packing is part of the operator.
+# The packed shapes depend on the lengths' values, so under torch.compile the padding is removed
+# inside the operator.
 _DENSE = Op(
     "dense_attention",
     Attention,
-    plain=_stepwise,
+    reference=_stepwise,
     shapes=ATTENTION.shapes,
-    kernels={route: _kernel(route) for route in ATTENTION.kernels},
     needs_result=True,
 )
+_DENSE.kernels = {route: _kernel(route) for route in ATTENTION.kernels}
 
 
 def dense_attention(
@@ -116,6 +122,8 @@ def dense_attention(
     q, k, v = (x.flatten(0, 1) for x in (q, k, v))
     nothing = q.new_empty((graphs, padded, 0), dtype=torch.int32)
     layout = PairLayout(sizes, nothing, True, nothing, nothing)
-    inputs, route = settle(q, k, v, bias.reshape(-1, heads), layout, dropout_p, scale, backend)
+    inputs, route = prepare_inputs(
+        q, k, v, bias.reshape(-1, heads), layout, dropout_p, scale, backend
+    )
     whole = torch.compiler.is_compiling() and route in _DENSE.kernels
     return (_DENSE if whole else _stepwise)(inputs, route).unflatten(0, (graphs, padded))

@@ -1,6 +1,6 @@
-"""Attention over packed graphs."""
+"""Attention over packed graphs: checks the arguments, and runs the chosen backend."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,48 +9,14 @@ from torch import Tensor
 from ...batch import GraphBatch, check_is_batch
 from ...layout import PairLayout
 from ...limits import MAX_HEAD_DIM
-from ...reference.attention import packed_attention
 from ..chooser import autocast_dtype
-from ..op import Op
+from .definition import ATTENTION, Attention
 from .padded import padded_attention
 from .route import choose_attention
 
 
-class Attention(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    table: Tensor
-    layout: PairLayout
-    seed: Tensor | None
-    dropout: float
-    scale: float
-
-
-def _plain(i: Attention) -> Tensor:
-    ids, sizes = i.layout.ids, i.layout.sizes
-    return packed_attention(i.q, i.k, i.v, i.table, ids, sizes, i.seed, i.dropout, i.scale)
-
-
-def _shapes(inputs: Attention, keep: bool) -> list[Tensor]:
-    """The output, and the softmax's statistics."""
-    q = inputs.q
-    stats = q.new_empty((q.shape[0], 2, q.shape[1]), dtype=torch.float32)
-    return [q.new_empty(q.shape), stats][: 1 + keep]
-
-
-ATTENTION = Op(
-    "attention",
-    Attention,
-    plain=_plain,
-    shapes=_shapes,
-    kernels={"cpu": "ops.attention.cpu:KERNEL", "triton": "ops.attention.triton:KERNEL"},
-    needs_result=True,
-)
-
-
 def draw_seed(device: torch.device, *shape: int) -> Tensor:
-    """From torch's generator for the device, so that `manual_seed` and checkpointing work."""
+    """Dropout seeds from the device's generator, so that `manual_seed` and checkpointing work."""
     return torch.randint(2**62, shape, dtype=torch.int64, device=device)
 
 
@@ -74,7 +40,8 @@ def check_operands(axes: str, q: Tensor, k: Tensor, v: Tensor, name: str, bias: 
 
 
 def check_table(table: Tensor, batch: GraphBatch, tokens: int, heads: int) -> None:
-    """A batch with relations of the user's own may leave the table's last rows unused."""
+    """Checks a [relations, heads] table. After `with_relations`, it may have unused rows at its
+    end."""
     check_is_batch(batch)
     ids, relations, shape = batch.layout.ids, batch.num_relations, table.shape
     if tokens != batch.num_tokens:
@@ -96,7 +63,8 @@ def check_table(table: Tensor, batch: GraphBatch, tokens: int, heads: int) -> No
 def add_pair_bias(
     table: Tensor, batch: GraphBatch, pair_bias: Tensor | None
 ) -> tuple[Tensor, GraphBatch]:
-    """A table with a row for each pair, and the batch that reads it so."""
+    """Adds `pair_bias` [pairs, heads]. Returns a table with a row per pair, and a batch that
+    indexes it."""
     if pair_bias is None:
         return table, batch
     ids = batch.relation_ids
@@ -114,7 +82,7 @@ def add_pair_bias(
     return F.embedding(ids.int(), table) + pair_bias, per_pair
 
 
-def settle(
+def prepare_inputs(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -125,7 +93,8 @@ def settle(
     backend: str,
     seed: Tensor | None = None,
 ) -> tuple[Attention, str]:
-    """The inputs and the route, once shapes are checked. A missing seed is drawn."""
+    """Applies autocast, draws a missing seed and chooses the route. The caller checks the
+    shapes."""
     if isinstance(scale, Tensor):  # it may be learned
         if scale.numel() != 1:
             raise ValueError(f"scale must be one number, not of shape {list(scale.shape)}")
@@ -152,8 +121,9 @@ def run(inputs: Attention, route: str) -> Tensor:
 
 
 def attend(*arguments: Any, **options: Any) -> Tensor:
-    """Attention for `settle`'s arguments."""
-    return run(*settle(*arguments, **options))
+    """Attention on a `PairLayout`, without shape checks. It takes the arguments of
+    `prepare_inputs`."""
+    return run(*prepare_inputs(*arguments, **options))
 
 
 def attention(
@@ -179,4 +149,4 @@ def attention(
     tokens, heads, _ = q.shape
     check_table(table, batch, tokens, heads)
     table, batch = add_pair_bias(table, batch, pair_bias)
-    return run(*settle(q, k, v, table, batch.layout, dropout_p, scale, backend))
+    return run(*prepare_inputs(q, k, v, table, batch.layout, dropout_p, scale, backend))

@@ -1,1 +1,1 @@
-"""The encoder layer: as one fused operator, or step by step."""
+"""The encoder layer: a group of layers as one fused operator, or each layer step by step."""

@@ -1,5 +1,6 @@
-"""Whole layers on a CPU, each in one C++ call for each pass. All but their products are in fp32."""
+"""Fused layers on the CPU: one C++ call per layer and pass, in fp32 apart from bf16 matmuls."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,23 +10,27 @@ from torch import Tensor
 from ..._native import C
 from ...layout import PairLayout
 from ..arrays import array, empty
+from ..chooser import autocast_dtype
 from ..description import Layer
-from ..op import Kernel, Op
-from . import fused, steps
-from .fused import Run
-from .route import cpu_layer_products, is_narrow
+from ..linear import linear_is_faster
+from ..op import Op
+from . import steps
+from .definition import LayerGroup, group_layers, reference, run_groups
 
-# So many tokens' kept floats fill whole cache lines, whatever the layer.
+ACTIVATIONS = ("gelu", "relu")
+
+# With the tokens rounded up to a multiple of this, each layer's saved floats fill whole cache
+# lines.
 _TOKEN_STEP = 8
 
 
-def _shapes(i: Run, keep: bool) -> list[Tensor]:
-    """The result, the states between the layers, and what csrc/layer/encoder_layer.h keeps."""
+def _shapes(i: LayerGroup, save: bool) -> list[Tensor]:
+    """The result, the states between the layers, and what csrc/layer/encoder_layer.h saves."""
     (tokens, width), layers = i.x.shape, i.by_layer(i.parameters)
     out = empty(i.x, tokens if i.rows is None else i.rows.shape[0], width)
-    if not keep:
+    if not save:
         return [out]
-    floats = 6 * width + layers[0].expand.shape[0] + 2 * i.settings.heads + 2
+    floats = 6 * width + layers[0].fc1_weight.shape[0] + 2 * i.settings.heads + 2
     room = (tokens + _TOKEN_STEP - 1) // _TOKEN_STEP * _TOKEN_STEP
     return [out, empty(i.x, len(layers) - 1, tokens, width), empty(i.x, len(layers), room, floats)]
 
@@ -35,8 +40,9 @@ def _numpy(x: Tensor | None) -> Any:
     return x if x is None else x.contiguous().numpy()
 
 
-def described(i: Run, states: Sequence[Any]) -> list[dict[str, Any]]:
-    """Each layer by name, for the C++. `states` are the inputs of those after the first."""
+def layer_fields(i: LayerGroup, states: Sequence[Any]) -> list[dict[str, Any]]:
+    """Each layer as the dict that the C++ reads. `states` are the inputs of all layers but the
+    first."""
     shared = i.settings._asdict() | {
         "format": "bf16" if i.settings.dtype is torch.bfloat16 else "fp32",
         "table": _numpy(i.table),
@@ -54,55 +60,101 @@ def described(i: Run, states: Sequence[Any]) -> list[dict[str, Any]]:
     return layers
 
 
-def _forward(i: Run, keep: bool) -> list[Tensor]:
-    outputs, threads = _shapes(i, keep), torch.get_num_threads()
+def _forward(i: LayerGroup, save: bool) -> list[Tensor]:
+    outputs, threads = _shapes(i, save), torch.get_num_threads()
     count, tokens = len(i.parameters) // i.present.count("1"), i.x.shape[0]
-    if keep:
-        states, kept = list(outputs[1].numpy()), outputs[2].numpy()
-        C.ask_for_huge_pages(kept)
+    if save:
+        states, saved = list(outputs[1].numpy()), outputs[2].numpy()
+        C.ask_for_huge_pages(saved)
     else:
         states = (count * [empty(i.x).numpy() for _ in range(min(count - 1, 2))])[: count - 1]
     results = [*states, outputs[0].numpy()]
-    for depth, layer in enumerate(described(i, states)):
-        own = kept[depth, :tokens] if keep else None
-        C.layer_forward(layer=layer, out=results[depth], kept=own, threads=threads)
+    for depth, layer in enumerate(layer_fields(i, states)):
+        own = saved[depth, :tokens] if save else None
+        C.layer_forward(layer=layer, out=results[depth], saved=own, threads=threads)
     return outputs
 
 
 def _backward(
-    i: Run, outputs: Sequence[Tensor], d_out: Tensor, needs: frozenset[str]
+    i: LayerGroup, outputs: Sequence[Tensor], grad_out: Tensor, needs: frozenset[str]
 ) -> dict[str, Tensor]:
-    layers, kept = described(i, list(outputs[1].numpy())), outputs[2].numpy()[:, : i.x.shape[0]]
+    layers, saved = layer_fields(i, list(outputs[1].numpy())), outputs[2].numpy()[:, : i.x.shape[0]]
     named = {f"parameters.{index}": x for index, x in enumerate(i.parameters)}
     found = {name: empty(x) for name, x in named.items() if name in needs}
-    d_weights = i.by_layer([_numpy(found.get(name)) for name in named])
-    d_tables = [empty(i.table) for _ in layers[:2]] if "table" in needs else []
-    d_states = [empty(i.x) for _ in layers[:2]]
-    d_next, threads = array(d_out), torch.get_num_threads()
+    grad_weights = i.by_layer([_numpy(found.get(name)) for name in named])
+    grad_tables = [empty(i.table) for _ in layers[:2]] if "table" in needs else []
+    grad_states = [empty(i.x) for _ in layers[:2]]
+    grad_next, threads = array(grad_out), torch.get_num_threads()
     for depth in reversed(range(len(layers))):
-        gradients = d_weights[depth]._asdict() | {"x": d_states[depth % 2].numpy()}
+        gradients = grad_weights[depth]._asdict() | {"x": grad_states[depth % 2].numpy()}
         is_first = depth == len(layers) - 1
-        gradients["table"] = d_tables[not is_first].numpy() if d_tables else None
+        gradients["table"] = grad_tables[not is_first].numpy() if grad_tables else None
         C.layer_backward(
             layer=layers[depth],
-            kept=kept[depth],
-            d_out=d_next,
+            saved=saved[depth],
+            grad_out=grad_next,
             gradients=gradients,
             threads=threads,
         )
-        d_next = gradients["x"]
-        if d_tables and not is_first:
-            d_tables[0] += d_tables[1]
-    return found | {"x": d_states[0]} | ({"table": d_tables[0]} if d_tables else {})
+        grad_next = gradients["x"]
+        if grad_tables and not is_first:
+            grad_tables[0] += grad_tables[1]
+    return found | {"x": grad_states[0]} | ({"table": grad_tables[0]} if grad_tables else {})
 
 
-CPU_RUN = Op(
-    "cpu_layers",
-    Run,
-    plain=fused.plain,
-    shapes=_shapes,
-    kernels={"cpu": Kernel(_forward, _backward)},
-)
+CPU_LAYERS = Op("cpu_layers", LayerGroup, reference=reference, shapes=_shapes)
+CPU_LAYERS.register("cpu", _forward, _backward)
+
+
+@torch.compiler.assume_constant_result
+def _fp32_beats(dtype: torch.dtype, inputs: int, outputs: int) -> bool:
+    """Whether the C++ layer in fp32 beats torch's matmuls in autocast's dtype. On x86, those are
+    slower than fp32 without dedicated instructions, and in a narrow layer the casts cost too much.
+    """
+    if C.linear_is_narrow(inputs, outputs):
+        return C.linear_is_faster(inputs, outputs)
+    native = dtype is torch.bfloat16 and C.has_dot_instruction("bf16")
+    return C.active_isa().startswith("avx") and not native
+
+
+@torch.compiler.assume_constant_result
+def _shape_is_narrow(inputs: int, outputs: int) -> bool:
+    return C.linear_is_narrow(inputs, outputs)
+
+
+def _is_narrow(layer: Any) -> bool:
+    hidden, width = map(operator.index, layer.fc1.weight.shape)
+    return _shape_is_narrow(width, hidden)
+
+
+def _matmul_dtype(layer: Any) -> torch.dtype:
+    hidden, width = map(operator.index, layer.fc1.weight.shape)
+    wanted = autocast_dtype("cpu") is torch.bfloat16
+    return torch.bfloat16 if wanted and linear_is_faster(width, hidden, "bf16") else torch.float32
+
+
+def obstacle(layer: Any, x: Tensor, table: Tensor) -> str:
+    """Says why the C++ layer cannot take these inputs or would be slower, or returns ""."""
+    weight = layer.fc1.weight
+    if not x.dtype is table.dtype is weight.dtype is torch.float32:
+        return "the C++ layer takes only fp32"
+    hidden, width = map(operator.index, weight.shape)
+    if x.dim() != 2 or not x.shape[0] or width % C.PANEL or hidden % C.PANEL:
+        return f"the C++ layer needs tokens, and widths that are multiples of {C.PANEL}"
+    if half := autocast_dtype("cpu"):
+        wins = _matmul_dtype(layer) is torch.bfloat16 or _fp32_beats(half, width, hidden)
+        return "" if wins else f"torch's {half} matmuls are faster"
+    if linear_is_faster(width, hidden):
+        return ""
+    return f"torch's own matmul is as fast for {width} x {hidden}"
+
+
+def describe_precision(layer: Any) -> str:
+    """Says what the C++ layer makes of autocast, or returns "" without autocast."""
+    if not autocast_dtype("cpu"):
+        return ""
+    name = "bf16" if _matmul_dtype(layer) is torch.bfloat16 else "fp32"
+    return f"matmuls in {name}, all else in fp32"
 
 
 def run(
@@ -113,12 +165,12 @@ def run(
     backend: str,
     rows: Tensor | None,
 ) -> Tensor:
-    """As `stack.run_layers`."""
+    """Implements `stack.run_layers` in C++."""
     fits = rows is None or (
         rows.dtype is torch.int64 and rows.dim() == 1 and 0 < rows.shape[0] <= x.shape[0]
     )
-    # A run holds all its states until its weights' gradients are complete, so wide layers go alone.
-    alone = not all(map(is_narrow, layers))
-    runs = fused.runs_of(layers, cpu_layer_products, alone)
-    x = fused.apply(CPU_RUN, "cpu", runs, x, table, layout, rows if fits else None)
+    # A group keeps all its states until all its gradients are done, so wide layers are not grouped.
+    alone = not all(map(_is_narrow, layers))
+    groups = group_layers(layers, _matmul_dtype, alone)
+    x = run_groups(CPU_LAYERS, "cpu", groups, x, table, layout, rows if fits else None)
     return x if fits else steps.select(x, rows)

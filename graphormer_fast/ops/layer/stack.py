@@ -1,4 +1,4 @@
-"""Runs described layers, each on the route that the chooser gives it."""
+"""Runs a stack of described layers, each on the route that `choose_layer` gives it."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,10 @@ from torch import Tensor
 
 from ...layout import PairLayout
 from ..description import Layer
-from . import cpu, fused, steps
+from . import cpu, steps, triton
 from .route import choose_layer
 
-_RUNNERS = {"cpu": cpu.run, "triton": fused.run, "steps": steps.run}
+_RUNNERS = {"cpu": cpu.run, "triton": triton.run, "steps": steps.run}
 
 
 def run_layers(
@@ -20,15 +20,16 @@ def run_layers(
     backend: str,
     rows: Tensor | None = None,
 ) -> Tensor:
-    """The last layer's output.
+    """Maps x [tokens, width] to the last layer's output, or to only those `rows` of it.
 
-    x is [tokens, width]. With `rows`, the last output holds those tokens alone. Neighbours on
-    one route go to it together, so that it can prepare their weights and the table once.
+    Consecutive layers with the same route are passed to it together, so that it prepares their
+    weights and the table once.
     """
     begin = 0
     while begin < len(layers):
         route, end = choose_layer(backend, layers[begin], x, table, layout).name, begin + 1
-        # A called part may return another dtype or kind of tensor, so steps go one at a time.
+        # An opaque module may return another dtype or tensor class, so such layers go one at a
+        # time.
         while (
             route != "steps"
             and end < len(layers)

@@ -1,74 +1,26 @@
-"""A layer step by step: a kernel for each part that is described, and a call for each that is not.
+"""Runs a layer step by step: a kernel for each described part, and a call for each opaque one.
 
-With `backend="reference"` and the same seeds, it is the plain form of the whole-layer kernels.
+With `backend="reference"` and the same seeds, this is the fused layers' reference implementation.
 """
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...layout import PairLayout
 from ...reference.attention import mix_values, pair_weights
-from ..add_norm import ADD_NORM, AddNorm
 from ..attention.op import attend, check_operands, draw_seed
-from ..chooser import choose_add_norm, choose_gelu, choose_linear, drops_in_torch
-from ..description import ACTIVATIONS, Called, Layer, LinearWeights, Norm, SelfAttention
-from ..gelu import GELU, Gelu
-from ..linear import LINEAR, Linear
+from ..description import Layer, OpaqueModule, SelfAttention
+from ..linear import linear
+from ..pointwise.op import activate, add_norm, normalize
 
 
 def draw_seeds(layer: Layer, device: torch.device) -> Tensor | None:
-    """[4]: for attention's weights, its branch, the activation, and the feed-forward branch."""
+    """[4] dropout seeds: for the attention weights, the attention branch, the activation and the
+    feed-forward branch. None if nothing is dropped."""
     rates = (getattr(layer.attention, "dropout", 0), layer.dropout, layer.activation_dropout)
     return draw_seed(device, 4) if any(isinstance(p, float) and p > 0 for p in rates) else None
-
-
-def linear(affine: LinearWeights | Called, x: Tensor, backend: str) -> Tensor:
-    if isinstance(affine, Called):
-        return affine.module(x)
-    return LINEAR(Linear(x, affine.weight, affine.bias), choose_linear(backend, x, affine).name)
-
-
-def normalize(norm: Norm | Called, x: Tensor) -> Tensor:
-    if isinstance(norm, Called):
-        return norm.module(x)
-    return F.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, norm.eps)
-
-
-def add_norm(
-    residual: Tensor,
-    branch: Tensor,
-    dropout: float | Called,
-    seed: Tensor | None,
-    norm: Norm | Called | None,
-    backend: str,
-) -> Tensor:
-    """`norm(residual + dropout(branch))`"""
-    if isinstance(dropout, Called):
-        branch, dropout = dropout.module(branch), 0.0
-    if isinstance(norm, Called):
-        return norm.module(add_norm(residual, branch, dropout, seed, None, backend))
-    weight, bias, eps = (None, None, 0.0) if norm is None else (norm.weight, norm.bias, norm.eps)
-    route = choose_add_norm(backend, residual, branch, norm, dropout > 0)
-    if dropout and drops_in_torch(backend, route, branch):
-        branch, dropout = F.dropout(branch, dropout), 0.0
-    return ADD_NORM(AddNorm(residual, branch, weight, bias, eps, seed, dropout), route.name)
-
-
-def activate(
-    x: Tensor, activation: str | Called, dropout: float | Called, seed: Tensor | None, backend: str
-) -> Tensor:
-    """`dropout(activation(x))`"""
-    if isinstance(dropout, Called):
-        return dropout.module(activate(x, activation, 0.0, None, backend))
-    if activation == "gelu":
-        route = choose_gelu(backend, x, dropout > 0)
-        if route.name != "reference":
-            return GELU(Gelu(x, seed, dropout), route.name)
-    x = activation.module(x) if isinstance(activation, Called) else ACTIVATIONS[activation](x)
-    return add_norm(torch.zeros_like(x), x, dropout, seed, None, backend) if dropout else x
 
 
 def self_attention(
@@ -80,13 +32,13 @@ def self_attention(
     rows: Tensor | None = None,
     seed: Tensor | None = None,
 ) -> Tensor:
-    """[tokens, width] to [tokens, width], or to the tokens in `rows`."""
+    """Maps x [tokens, width] to [tokens, width], or to [len(rows), width]."""
     q, k, v = (
-        linear(affine, x, backend).unflatten(1, (attention.heads, -1))
-        for affine in (attention.q_proj, attention.k_proj, attention.v_proj)
+        linear(projection, x, backend).unflatten(1, (attention.heads, -1))
+        for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
     )
     check_operands("tokens, heads, head_dim", q, k, v, "table", table)
-    if isinstance(attention.dropout, Called):
+    if isinstance(attention.dropout, OpaqueModule):
         weights = pair_weights(q * attention.scale, k, table, layout.ids, layout.sizes)
         out = mix_values(attention.dropout.module(weights), v, layout.sizes)
     else:
@@ -107,15 +59,15 @@ def encoder_layer(
     rows: Tensor | None,
     seeds: Tensor | None,
 ) -> Tensor:
-    """[tokens, width] to [tokens, width], or to the tokens in `rows`.
+    """Maps x [tokens, width] to [tokens, width], or to [len(rows), width].
 
-    Once attention is done, only `rows` are computed, and a dropout numbers them from zero.
+    After attention only `rows` are computed, and the dropout masks number them from zero.
     """
     seed: Any = [None] * 4 if seeds is None else seeds.unbind()
     first, second, pre = layer.attn_norm, layer.ffn_norm, layer.pre_norm
 
     states = normalize(first, x) if pre else x
-    if isinstance(layer.attention, Called):
+    if isinstance(layer.attention, OpaqueModule):
         branch = select(layer.attention.module(states), rows)
     else:
         branch = self_attention(layer.attention, states, table, layout, backend, rows, seed[0])
@@ -135,7 +87,7 @@ def run(
     backend: str,
     rows: Tensor | None,
 ) -> Tensor:
-    """As `stack.run_layers`."""
+    """Implements `stack.run_layers` step by step."""
     for depth, layer in enumerate(layers, 1):
         own_rows = rows if depth == len(layers) else None
         x = encoder_layer(layer, x, table, layout, backend, own_rows, draw_seeds(layer, x.device))

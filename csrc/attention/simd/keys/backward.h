@@ -8,14 +8,15 @@ namespace gf::GF_NAMESPACE::keys {
 
 constexpr Index kBackwardPanel = 96, kBackwardStrip = 48, kBackwardKeys = 128;
 
-// What a query row contributes to every one of its blocks.
+// The values of a query row that all of its blocks need.
 struct RowState {
-  float peak, inverse_total;
-  float delta;  // out . d_out, the weighted mean of the weights' gradients
+  float row_max, inverse_sum;
+  float delta;  // out . grad_out, the weighted mean of the weights' gradients
 };
 
-// In: scores, and the gradients of the weights after dropout. Out: those weights, and the
-// gradients of the scores. With `whole_row` the keys are all there are, and delta is found here.
+// On entry, the arrays hold the scores and the gradients of the weights after dropout. On return,
+// they hold those weights and the gradients of the scores. With `whole_row`, the block has all of
+// the row's keys, and delta is computed here.
 template <bool kDropout>
 GF_INLINE void softmax_gradient(const RowState row, bool whole_row, const Dropout dropout,
                                 Bits counters, Index vectors, float* scores, float* gradients) {
@@ -24,11 +25,11 @@ GF_INLINE void softmax_gradient(const RowState row, bool whole_row, const Dropou
     constexpr int N = decltype(count)::value;
     Vec weights[N];
     unrolled<N>([&](int i)
-                    GF_LAMBDA { weights[i] = load(scores + (first + i) * kLanes) - row.peak; });
+                    GF_LAMBDA { weights[i] = load(scores + (first + i) * kLanes) - row.row_max; });
     exp_each(weights);
     unrolled<N>([&](int i) GF_LAMBDA {
       const Index j = (first + i) * kLanes;
-      const Vec weight = undropped[first + i] = weights[i] * row.inverse_total;
+      const Vec weight = undropped[first + i] = weights[i] * row.inverse_sum;
       const Vec kept =
           kDropout ? (drops(counters, dropout.threshold) ? Vec{} : weight * dropout.scale) : weight;
       const Vec product = kept * load(gradients + j);
@@ -63,13 +64,13 @@ inline void attention_backward(const Attention& problem, const AttentionGradient
   float* const k_columns = floats.take(head.transposed_size());
   float* const v_columns = floats.take(head.transposed_size());
   float* const k = floats.take(n * pitch);
-  float* const d_k = floats.take(n * pitch);
-  float* const d_v = floats.take(n * pitch);
+  float* const grad_k = floats.take(n * pitch);
+  float* const grad_v = floats.take(n * pitch);
   float* const q = floats.take(row_step * pitch);
-  float* const d_out = floats.take(row_step * pitch);
-  float* const d_q = floats.take(row_step * pitch);
+  float* const grad_out = floats.take(row_step * pitch);
+  float* const grad_q = floats.take(row_step * pitch);
   float* const weights = floats.take(kBackwardStrip * score_pitch);
-  float* const d_scores = floats.take(kBackwardStrip * score_pitch);
+  float* const grad_scores = floats.take(kBackwardStrip * score_pitch);
   RowState states[kBackwardPanel];
   const bool whole_rows = n <= key_step, wants_qkv = gradients.q.data != nullptr;
   Lookahead lookahead(problem, task.next, 1,
@@ -84,14 +85,14 @@ inline void attention_backward(const Attention& problem, const AttentionGradient
     team.checkpoint();
     const Index rows = std::min(row_step, task.row_end - panel);
     const Index strip_step = even_block(rows, kBackwardStrip, kTileRows);
-    float* const out = d_q;  // needed only until d_q is first written
+    float* const out = grad_q;  // needed only until grad_q is first written
     head.pack(problem.q, panel, rows, q, problem.scale);
-    head.pack(gradients.out, panel, rows, d_out);
+    head.pack(gradients.out, panel, rows, grad_out);
     if (!whole_rows) head.pack(problem.out.read(), panel, rows, out);
     for (Index r = 0; r < rows; ++r) {
       const float* const stats = head.stats(panel + r);
       states[r] = {stats[0], stats[problem.heads],
-                   whole_rows ? 0 : dot(out + r * pitch, d_out + r * pitch, dim)};
+                   whole_rows ? 0 : dot(out + r * pitch, grad_out + r * pitch, dim)};
     }
 
     for (Index key = 0; key < n; key += key_step) {
@@ -100,17 +101,18 @@ inline void attention_backward(const Attention& problem, const AttentionGradient
         const PairBlock block{panel + strip, std::min(strip_step, rows - strip), key, count};
         const Index at_row = strip * pitch, at_key = key * pitch;
         head.biased_scores(block, q + at_row, k_columns, weights, score_pitch);
-        multiply(block.rows, count, dim, {d_out + at_row, pitch, 1}, head.columns(v_columns, key),
-                 Sums::onto(d_scores, score_pitch, false));
+        multiply(block.rows, count, dim, {grad_out + at_row, pitch, 1},
+                 head.columns(v_columns, key), Sums::onto(grad_scores, score_pitch, false));
         for (Index r = 0; r < block.rows; ++r) {
           lookahead.advance();
-          float *const row = weights + r * score_pitch, *const d_row = d_scores + r * score_pitch;
+          float *const row = weights + r * score_pitch, *const grad_row =
+                                                            grad_scores + r * score_pitch;
           if (problem.dropout.active) {
             softmax_gradient<true>(states[strip + r], whole_rows, problem.dropout,
-                                   head.counters(block.row + r, key), vectors, row, d_row);
+                                   head.counters(block.row + r, key), vectors, row, grad_row);
           } else {
             softmax_gradient<false>(states[strip + r], whole_rows, problem.dropout, Bits{}, vectors,
-                                    row, d_row);
+                                    row, grad_row);
           }
         }
         if (float* const table = gradients.table) {
@@ -118,26 +120,26 @@ inline void attention_backward(const Attention& problem, const AttentionGradient
                          [&, step = gradients.table_pitch](const auto* ids) GF_LAMBDA {
                            for (Index r = 0; r < block.rows; ++r, ids += n) {
                              for (Index j = 0; j < count; ++j)
-                               table[ids[j] * step] += d_scores[r * score_pitch + j];
+                               table[ids[j] * step] += grad_scores[r * score_pitch + j];
                            }
                          });
         }
         if (!wants_qkv) continue;
         const bool later_rows = block.row > task.row_begin;
-        multiply(count, dim, block.rows, {weights, 1, score_pitch}, {d_out + at_row, pitch},
-                 Sums::onto(d_v + at_key, pitch, later_rows));
-        multiply(count, dim, block.rows, {d_scores, 1, score_pitch}, {q + at_row, pitch},
-                 Sums::onto(d_k + at_key, pitch, later_rows));
-        multiply(block.rows, dim, count, {d_scores, score_pitch, 1}, {k + at_key, pitch},
-                 Sums::onto(d_q + at_row, pitch, key > 0));
+        multiply(count, dim, block.rows, {weights, 1, score_pitch}, {grad_out + at_row, pitch},
+                 Sums::onto(grad_v + at_key, pitch, later_rows));
+        multiply(count, dim, block.rows, {grad_scores, 1, score_pitch}, {q + at_row, pitch},
+                 Sums::onto(grad_k + at_key, pitch, later_rows));
+        multiply(block.rows, dim, count, {grad_scores, score_pitch, 1}, {k + at_key, pitch},
+                 Sums::onto(grad_q + at_row, pitch, key > 0));
       }
     }
-    if (wants_qkv) head.unpack(d_q, panel, rows, gradients.q, problem.scale);
+    if (wants_qkv) head.unpack(grad_q, panel, rows, gradients.q, problem.scale);
   }
   if (wants_qkv) {
     const KeyGradients to(problem, gradients, task);
-    head.unpack(d_k, to.first_row, n, to.k);
-    head.unpack(d_v, to.first_row, n, to.v);
+    head.unpack(grad_k, to.first_row, n, to.k);
+    head.unpack(grad_v, to.first_row, n, to.v);
   }
 }
 

@@ -21,13 +21,13 @@ GF_INLINE float largest(const float* scores, Index vectors, float floor) {
 
 // Turns a row's next scores into weights, and returns their sum before dropout, lane by lane.
 template <bool kDropout>
-GF_INLINE Vec exponentiate(float* scores, Index vectors, float peak, Bits counters,
+GF_INLINE Vec exponentiate(float* scores, Index vectors, float row_max, Bits counters,
                            std::int32_t threshold) {
   Vec sum{};
   in_groups(vectors, [&](Index j, auto count) GF_LAMBDA {
     constexpr int N = decltype(count)::value;
     Vec weights[N];
-    unrolled<N>([&](int i) GF_LAMBDA { weights[i] = load(scores + (j + i) * kLanes) - peak; });
+    unrolled<N>([&](int i) GF_LAMBDA { weights[i] = load(scores + (j + i) * kLanes) - row_max; });
     exp_each(weights);
     unrolled<N>([&](int i) GF_LAMBDA {
       sum += weights[i];
@@ -51,8 +51,9 @@ inline void attention_forward(const Attention& problem, const AttentionTask& tas
   float* const q = floats.take(row_step * pitch);
   float* const out = floats.take(row_step * pitch);
   float* const scores = floats.take(kForwardStrip * score_pitch);
-  float peak[kForwardPanel], inverse_total[kForwardPanel], decay[whole_vectors(kForwardStrip)] = {};
-  Vec total[kForwardPanel];
+  float row_max[kForwardPanel], inverse_sum[kForwardPanel],
+      decay[whole_vectors(kForwardStrip)] = {};
+  Vec row_sum[kForwardPanel];
   Lookahead lookahead(problem, task.next, 1, {problem.k, problem.v, problem.q, problem.out.read()},
                       (task.row_end - task.row_begin) * ceil_div(n, key_step));
 
@@ -64,7 +65,7 @@ inline void attention_forward(const Attention& problem, const AttentionTask& tas
     const Index strip_step = even_block(rows, kForwardStrip, kTileRows);
     head.pack(problem.q, panel, rows, q, problem.scale);
     // A finite floor makes every masked weight exp(-inf), never exp(NaN).
-    std::fill_n(peak, rows, std::numeric_limits<float>::lowest());
+    std::fill_n(row_max, rows, std::numeric_limits<float>::lowest());
 
     for (Index key = 0; key < n; key += key_step) {
       for (Index strip = 0; strip < rows; strip += strip_step) {
@@ -73,9 +74,9 @@ inline void attention_forward(const Attention& problem, const AttentionTask& tas
         const Index vectors = ceil_div(block.keys, kLanes);
         head.biased_scores(block, q + strip * pitch, k, scores, score_pitch);
         for (Index r = 0; r < block.rows; ++r) {
-          const float before = peak[strip + r];
-          peak[strip + r] = largest(scores + r * score_pitch, vectors, before);
-          decay[r] = before - peak[strip + r];
+          const float before = row_max[strip + r];
+          row_max[strip + r] = largest(scores + r * score_pitch, vectors, before);
+          decay[r] = before - row_max[strip + r];
         }
         for (Index r = 0; key > 0 && r < block.rows; r += kLanes)
           store(decay + r, exp(load(decay + r)));
@@ -84,10 +85,10 @@ inline void attention_forward(const Attention& problem, const AttentionTask& tas
           float* const row = scores + r * score_pitch;
           const Vec sum =
               problem.dropout.active
-                  ? exponentiate<true>(row, vectors, peak[strip + r],
+                  ? exponentiate<true>(row, vectors, row_max[strip + r],
                                        head.counters(block.row + r, key), problem.dropout.threshold)
-                  : exponentiate<false>(row, vectors, peak[strip + r], Bits{}, 0);
-          total[strip + r] = key > 0 ? total[strip + r] * decay[r] + sum : sum;
+                  : exponentiate<false>(row, vectors, row_max[strip + r], Bits{}, 0);
+          row_sum[strip + r] = key > 0 ? row_sum[strip + r] * decay[r] + sum : sum;
         }
         multiply(block.rows, dim, block.keys, {scores, score_pitch, 1}, {v + key * pitch, pitch},
                  {out + strip * pitch, pitch, key > 0 ? decay : nullptr, 1});
@@ -95,12 +96,12 @@ inline void attention_forward(const Attention& problem, const AttentionTask& tas
     }
 
     for (Index r = 0; r < rows; ++r) {
-      const float sum = sum_lanes(total[r]);
+      const float sum = sum_lanes(row_sum[r]);
       float* const stats = head.stats(panel + r);
-      stats[0] = peak[r];
-      stats[problem.heads] = inverse_total[r] = sum == 0 ? 0 : 1 / sum;
+      stats[0] = row_max[r];
+      stats[problem.heads] = inverse_sum[r] = sum == 0 ? 0 : 1 / sum;
     }
-    head.unpack(out, panel, rows, problem.out, problem.dropout.scale, inverse_total);
+    head.unpack(out, panel, rows, problem.out, problem.dropout.scale, inverse_sum);
   }
 }
 

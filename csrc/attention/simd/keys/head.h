@@ -1,10 +1,10 @@
-// One head of one graph: its tensors as the products read them, and its biased scores.
+// One head of one graph: packs its tensors for the matmuls, and computes its biased scores.
 #pragma once
 
 #include "../../../simd/dropout.h"
 #include "../../../simd/transpose.h"
 #include "../scores.h"
-#include "product.h"
+#include "matmul.h"
 
 namespace gf::GF_NAMESPACE::keys {
 
@@ -32,7 +32,7 @@ class Head {
 
   Index pitch() const { return pitch_; }
 
-  // The floats that `transpose` fills.
+  // The number of floats that `transpose` writes.
   Index transposed_size() const { return ceil_div(task_.size, kTileFloats) * kTileFloats * dim_; }
 
   template <class T>
@@ -96,7 +96,7 @@ class Head {
     }
   }
 
-  // Of what `transpose` made, the part from this key on: a multiple of kTileFloats.
+  // The transposed tokens from `key` on, which must be a multiple of kTileFloats.
   Right columns(const float* transposed, Index key) const {
     return {transposed + key * dim_, kTileFloats, kTileFloats * dim_};
   }
@@ -145,7 +145,7 @@ class Head {
     store(to + dim - kLanes, load(from + dim - kLanes) * scale);
   }
 
-  // Lane by lane, which is no slower than a gather instruction, and on many processors faster.
+  // Gathers lane by lane, which is no slower than a gather instruction, and often faster.
   template <class Id>
   static GF_INLINE void look_up(const Id* ids, Index count, const float* column, Index step,
                                 float* to) {

@@ -1,0 +1,1 @@
+"""Graphormer's structural encodings: the token embeddings and the bias table."""

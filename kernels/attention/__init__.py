@@ -1,0 +1,1 @@
+"""Attention over packed graphs, with a bias that is looked up per pair."""

@@ -1,0 +1,186 @@
+"""Attention's backward pass. Every program owns what it writes, so there are no atomics.
+
+A program owns one tile of tokens of one graph and head, both as queries and as keys. The graph's
+pairs form a grid of square blocks. The program visits its own row of blocks for grad_q, and its own
+column for grad_k and grad_v. The diagonal block serves both, and most molecules have no other.
+"""
+
+import triton
+import triton.language as tl
+
+from ..common import cast, dot, keep_mask, loop_bound
+from .forward import UNALIGNED, VARYING
+from .tiles import TILE, biased_scores, key_indices, load_rows, load_tile, pair_tile, store_rows
+
+
+@triton.jit
+def _load_queries(
+    sources: tl.tuple,
+    first: tl.tensor,
+    size: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tuple:
+    """Loads a tile's q and grad_out, and each row's row_max, inverse_sum and delta.
+
+    delta is grad_out . out. Rows outside the graph get zero weights. A graph of one tile does not
+    read `out`, since `_block_gradients` computes its delta.
+    """
+    q, stride, out, grad_out, stats = sources
+    grad_outs = load_rows(grad_out, HEADS * DIM, first, size, DIM, WIDTH)
+    outs = load_rows(out, HEADS * DIM, first, tl.where(size > TILE, size, 0), DIM, WIDTH)
+    rows = first + tl.arange(0, TILE)
+    stats += rows.to(tl.int64) * (2 * HEADS)
+    return (
+        load_rows(q, stride, first, size, DIM, WIDTH),
+        grad_outs,
+        tl.load(stats, rows < size, float("inf")),
+        tl.load(stats + HEADS, rows < size, 0.0),
+        tl.sum(outs.to(tl.float32) * grad_outs.to(tl.float32), 1),
+    )
+
+
+@triton.jit
+def _block_gradients(
+    loaded: tl.tuple,
+    k_tile: tl.tensor,
+    v_tile: tl.tensor,
+    first_row: tl.tensor,
+    first_key: tl.tensor,
+    graph: tl.tuple,
+    biases: tl.tuple,
+    seed: tl.tensor,
+    scalars: tl.tuple,
+    d_pairs: tl.tensor,
+    window: tl.tuple,
+    DIAGONAL: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tuple:
+    """For one block of pairs: the gradients of the scores, which are also stored in `d_pairs`, and
+    the attention weights after dropout."""
+    queries, grad_outs, row_max, inverse_sum, delta = loaded
+    token, size, first_pair, pitch, head = graph
+    threshold, keep_scale, scale = scalars
+    rows, keys = first_row + tl.arange(0, TILE), key_indices(first_key, pitch)
+    corner = first_pair + pitch.to(tl.int64) * first_row + first_key
+    offsets, inside = pair_tile(size - first_row, size - first_key, pitch)
+    scores = biased_scores(queries, k_tile, biases, corner, offsets, inside, scale, PRECISION)
+    weights = tl.exp(scores - row_max[:, None]) * inverse_sum[:, None]
+    dropped = weights
+    if seed is not None:
+        dropped = tl.where(
+            keep_mask(seed, token + rows, head, keys, threshold), dropped * keep_scale, 0.0
+        )
+    products = dropped * dot(grad_outs, tl.trans(v_tile), None, PRECISION)
+    if DIAGONAL:
+        # If the block holds the whole row, this delta is free of the rounding in `out`.
+        delta = tl.where(size > TILE, delta, tl.sum(products, 1))
+    grad_scores = cast(products - weights * delta[:, None], queries.dtype)
+    if d_pairs is not None:
+        window_start, window_size = window
+        shift = (corner - window_start).to(tl.int32)
+        inside &= (shift + offsets).to(tl.uint32) < tl.cast(window_size, tl.uint32)
+        tl.store(d_pairs + shift + offsets, grad_scores, inside)
+    return grad_scores, cast(dropped, queries.dtype)
+
+
+@triton.jit(
+    do_not_specialize=[*VARYING, "window_start", "window_size"],
+    do_not_specialize_on_alignment=UNALIGNED,
+)
+def attention_backward(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    stride: tl.tensor,
+    tiles: tl.tensor,
+    ids: tl.tensor,
+    table: tl.tensor,
+    relations: tl.int32,
+    relation_stride: tl.int32,
+    head_stride: tl.int64,
+    seed: tl.tensor,
+    threshold: tl.int32,
+    keep_scale: tl.float32,
+    scale: tl.float32,
+    out: tl.tensor,
+    stats: tl.tensor,
+    grad_out: tl.tensor,
+    grad_qkv: tl.tensor,
+    d_pairs: tl.tensor,
+    window_start: tl.int64,
+    window_size: tl.int32,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """`grad_qkv` is [tokens, 3, heads, dim]. `d_pairs` is [heads, window_size], and receives the
+    gradients of the scores for a window of pairs. With it, only tiles that overlap the window run.
+    """
+    head = tl.program_id(0) % HEADS
+    token, size, start, pair, pitch = load_tile(tiles, tl.program_id(0) // HEADS)
+    idle = size == 0
+    if d_pairs is not None:
+        end = pair + (tl.minimum(size - start, TILE) - 1) * pitch + size
+        idle = idle | (end <= window_start) | (pair >= window_start + window_size)
+        d_pairs += head.to(tl.int64) * window_size
+    if idle:
+        return
+    source, own = token * stride + head * DIM, (token * HEADS + head) * DIM
+    k += source
+    v += source
+    sources = q + source, stride, out + own, grad_out + own, stats + token * (2 * HEADS) + head
+    graph = token, size, pair - start.to(tl.int64) * pitch, pitch, head
+    biases = ids, table + head.to(tl.int64) * head_stride, relations, relation_stride
+    scalars, window = (threshold, keep_scale, scale), (window_start, window_size)
+
+    # In fp32, this tile's rows would spill if they stayed in registers over a loop. So each step
+    # reads them again, from `start` in a form that the compiler cannot move out of the loop.
+    RELOADS: tl.constexpr = q.dtype.element_ty == tl.float32
+
+    # Both loops count the graph's other tiles, and step over this one.
+    loaded = _load_queries(sources, start, size, HEADS, DIM, WIDTH)
+    grad_queries = tl.zeros([TILE, WIDTH], tl.float32)
+    for step in range(TILE, loop_bound(size), TILE):
+        first = tl.where(step > start, step, step - TILE)
+        own_rows, again = loaded, tl.minimum(start, start + step)
+        if RELOADS:
+            own_rows = _load_queries(sources, again, size, HEADS, DIM, WIDTH)
+        other_k = load_rows(k, stride, first, size, DIM, WIDTH)
+        other_v = load_rows(v, stride, first, size, DIM, WIDTH)
+        grad_row, _ = _block_gradients(
+            own_rows, other_k, other_v, start, first, graph, biases, seed, scalars,
+            d_pairs, window, False, PRECISION,
+        )  # fmt: skip
+        if grad_qkv is not None:
+            grad_queries = dot(grad_row, other_k, grad_queries, PRECISION)
+
+    k_tile = load_rows(k, stride, start, size, DIM, WIDTH)
+    v_tile = load_rows(v, stride, start, size, DIM, WIDTH)
+    grad_scores, dropped = _block_gradients(
+        loaded, k_tile, v_tile, start, start, graph, biases, seed, scalars,
+        d_pairs, window, True, PRECISION,
+    )  # fmt: skip
+    if grad_qkv is not None:
+        grad_qkv += (token * (3 * HEADS) + head) * DIM
+        grad_queries = dot(grad_scores, k_tile, grad_queries, PRECISION)
+        store_rows(grad_qkv, grad_queries * scale, start, size, 3 * HEADS * DIM, DIM)
+        grad_keys = dot(tl.trans(grad_scores), loaded[0], None, PRECISION)
+        grad_values = dot(tl.trans(dropped), loaded[1], None, PRECISION)
+        for step in range(TILE, loop_bound(size), TILE):
+            first = tl.where(step > start, step, step - TILE)
+            others = _load_queries(sources, first, size, HEADS, DIM, WIDTH)
+            own_k, own_v, again = k_tile, v_tile, tl.minimum(start, start + step)
+            if RELOADS:
+                own_k = load_rows(k, stride, again, size, DIM, WIDTH)
+                own_v = load_rows(v, stride, again, size, DIM, WIDTH)
+            grad_column, dropped_column = _block_gradients(
+                others, own_k, own_v, first, start, graph, biases, seed, scalars,
+                None, window, False, PRECISION,
+            )  # fmt: skip
+            grad_keys = dot(tl.trans(grad_column), others[0], grad_keys, PRECISION)
+            grad_values = dot(tl.trans(dropped_column), others[1], grad_values, PRECISION)
+        store_rows(grad_qkv + HEADS * DIM, grad_keys * scale, start, size, 3 * HEADS * DIM, DIM)
+        store_rows(grad_qkv + 2 * HEADS * DIM, grad_values, start, size, 3 * HEADS * DIM, DIM)

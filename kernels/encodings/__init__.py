@@ -1,0 +1,1 @@
+"""The token embeddings and the bias table."""

@@ -1,0 +1,1 @@
+"""Whole encoder layers: the kernels of attention/ and pointwise/ between torch's matmuls."""

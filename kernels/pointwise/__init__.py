@@ -1,0 +1,1 @@
+"""Residual sums, LayerNorm and activations, each fused with its bias and dropout."""
