@@ -63,7 +63,8 @@ class RelationTrie {
       out.distance[id] = node.distance;
       if (id < kRoots) continue;
       Index* types = out.edge_types.data();
-      std::copy_n(types + static_cast<Index>(node.parent) * hops, hops, types + id * hops);
+      const Index* inherited = types + static_cast<Index>(node.parent) * hops;
+      for (int hop = 0; hop < node.hops; ++hop) types[id * hops + hop] = inherited[hop];
       if (node.type != kNoEdge) types[id * hops + node.hops - 1] = node.type;
     }
     return out;
@@ -75,40 +76,53 @@ class RelationTrie {
   Interner interner_;
 };
 
-// Remembers where one more edge leads, for the first relations and edge types. That covers
-// molecules, and spares their pairs a hash and its unpredictable branches.
-class Steps {
+// Caches the relation that one more edge leads to, for the first relations and edge types. That
+// covers molecules, and saves their pairs a hash lookup and its unpredictable branches.
+class StepCache {
  public:
   // Slot 0 is for an edge past the last hop, and slot t + 1 for type t. kVNode means unknown.
-  std::int32_t& at(std::int32_t relation, std::int32_t slot) {
-    if (relation >= kRelations || slot >= kSlots) return spare_ = RelationTrie::kVNode;
-    const std::size_t index = relation * kSlots + slot;
-    if (index >= known_.size()) known_.resize(2 * (relation + 64) * kSlots, RelationTrie::kVNode);
-    return known_[index];
+  std::int32_t find(std::int32_t relation, std::int32_t slot) const {
+    return relation < rows_ && slot < kSlots ? next_[relation * kSlots + slot]
+                                             : RelationTrie::kVNode;
+  }
+
+  void add(std::int32_t relation, std::int32_t slot, std::int32_t next) {
+    if (relation >= kRelations || slot >= kSlots || next > UINT16_MAX) return;
+    if (relation >= rows_) {
+      rows_ = std::min(4 * (relation + 64), kRelations);
+      next_.resize(rows_ * kSlots);
+    }
+    next_[relation * kSlots + slot] = static_cast<std::uint16_t>(next);
   }
 
  private:
   static constexpr std::int32_t kRelations = 1 << 12, kSlots = 16;
-  std::vector<std::int32_t> known_;
-  std::int32_t spare_;
+  std::int32_t rows_ = 0;
+  std::vector<std::uint16_t> next_;
 };
 
-void relate_paths(const PathTree& tree, int hops, bool legacy, RelationTrie& trie, Steps& steps,
+template <bool legacy>
+void relate_paths(const PathTree& tree, int hops, RelationTrie& trie, StepCache& steps,
                   std::int32_t* row) {
-  const int source = tree.order[0];
+  const int *const order = tree.order.data(), *const parent = tree.parent.data();
+  const int* const distance = tree.distance.data();
+  const std::int32_t* const types = tree.type.data();
+  const int source = order[0];
   row[source] = RelationTrie::kSelf;
   for (int i = 1, reached = tree.reached; i < reached; ++i) {
-    const int v = tree.order[i], u = tree.parent[v];
-    if (legacy && u == 0 && u != source && trie[row[tree.parent[u]]].hops < hops) {
-      row[v] = trie.extend(row[tree.parent[u]], kFeaturelessHop, 2);
+    const int v = order[i], u = parent[v];
+    if (legacy && u == 0 && u != source && trie[row[parent[u]]].hops < hops) {
+      row[v] = trie.extend(row[parent[u]], kFeaturelessHop, 2);
       continue;
     }
-    const std::int32_t before = row[u], type = tree.type[v];
+    const std::int32_t before = row[u], type = types[v];
     // Only a legacy path has fewer hops than edges, and needs the trie to count them.
-    const bool typed = legacy ? trie[before].hops < hops : tree.distance[v] <= hops;
-    std::int32_t& next = steps.at(before, (type + 1) * typed);
+    const bool typed = legacy ? trie[before].hops < hops : distance[v] <= hops;
+    const std::int32_t slot = (type + 1) & -std::int32_t{typed};
+    std::int32_t next = steps.find(before, slot);
     if (next == RelationTrie::kVNode) {
       next = typed ? trie.extend(before, kFirstEdgeType + type, 1) : trie.farther(before);
+      steps.add(before, slot, next);
     }
     row[v] = next;
   }
@@ -147,7 +161,7 @@ std::optional<Relations> find_relations(const Graphs& graphs, PathRule rule, int
   team.run(ranges.size(), [&](Index r) {
     if (!fits) return;
     RelationTrie trie;
-    Steps steps;
+    StepCache steps;
     std::vector<std::int32_t> row;
     for_each_tree(graphs, ranges[r], [&](Index g, const PathTree& tree) {
       const Graph graph = graphs[g];
@@ -158,8 +172,10 @@ std::optional<Relations> find_relations(const Graphs& graphs, PathRule rule, int
       }
       if (rule == PathRule::kDirect) {
         relate_directly(graph, tree, trie, row.data());
+      } else if (rule == PathRule::kLegacy) {
+        relate_paths<true>(tree, hops, trie, steps, row.data());
       } else {
-        relate_paths(tree, hops, rule == PathRule::kLegacy, trie, steps, row.data());
+        relate_paths<false>(tree, hops, trie, steps, row.data());
       }
       if (source == 0) std::fill_n(ids + offsets[g], n + 1, RelationTrie::kVNode);
       Id* out = row_of(g, source);

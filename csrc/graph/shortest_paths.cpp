@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels.h"
-
 namespace gf {
 namespace {
 
@@ -41,7 +39,8 @@ void PathFinder::load(const Graph& graph) {
     }
     distances_[u * pitch_ + u] = 0;
   }
-  kernels_for<GraphKernels>(isa).floyd_warshall(distances_.data(), parents_.data(), n, pitch_);
+  kernels_ = &kernels_for<GraphKernels>(isa);
+  kernels_->floyd_warshall(distances_.data(), parents_.data(), n, pitch_);
 }
 
 const PathTree& PathFinder::from(int source) {
@@ -57,18 +56,24 @@ void PathFinder::read_matrices(int source) {
   const int n = graph_.nodes;
   const std::uint8_t* distances = &distances_[source * pitch_];
   const std::uint8_t* parents = &parents_[source * pitch_];
-  // A counting sort by distance, in which distance n stands for no path.
-  std::array<int, kByteNodes + 2> start;
-  std::fill_n(start.begin(), n + 2, 0);
+  std::array<std::uint8_t, kByteNodes + 1> ranks;
+  kernels_->rank_nodes(distances, ranks.data(), n);
+  int *const order = tree_.order.data(), *const distance = tree_.distance.data();
+  int* const parent = tree_.parent.data();
+  std::int32_t* const type = tree_.type.data();
+  const std::int32_t* const types = types_.data();
   for (int v = 0; v < n; ++v) {
-    ++start[std::min<int>(distances[v], n) + 1];
-    tree_.distance[v] = distances[v] == kNoBytePath ? kUnreachable : distances[v];
-    tree_.parent[v] = parents[v];
-    tree_.type[v] = types_[parents[v] * n + v];
+    const int u = parents[v];
+    distance[v] = distances[v];
+    parent[v] = u;
+    type[v] = types[u * n + v];
+    order[ranks[v]] = v;
   }
-  for (int d = 0; d < n; ++d) start[d + 1] += start[d];
-  tree_.reached = start[n];
-  for (int v = 0; v < n; ++v) tree_.order[start[std::min<int>(distances[v], n)]++] = v;
+  int reached = n;
+  for (; distance[order[reached - 1]] == kNoBytePath; --reached) {
+    distance[order[reached - 1]] = kUnreachable;
+  }
+  tree_.reached = reached;
 }
 
 // Of two nodes at one distance, the better parent is the one whose path avoids the highest node

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "graphs.h"
+#include "kernels.h"
 
 namespace gf {
 
@@ -35,6 +36,7 @@ class PathFinder {
 
   Graph graph_{};
   PathTree tree_;
+  const GraphKernels* kernels_ = nullptr;
   int pitch_ = 0;
   std::vector<std::uint8_t> distances_, parents_;
   std::vector<std::int32_t> types_;

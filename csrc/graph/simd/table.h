@@ -11,6 +11,6 @@
 template <>
 const gf::GraphKernels& gf::compiled<gf::GraphKernels, GF_LANES>() {
   namespace own = GF_NAMESPACE;
-  static constexpr GraphKernels kKernels{own::floyd_warshall};
+  static constexpr GraphKernels kKernels{own::floyd_warshall, own::rank_nodes};
   return kKernels;
 }
