@@ -1,7 +1,7 @@
 """Graphs packed end to end, with one relation id per pair of tokens."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import InitVar, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,15 +10,12 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from .config import GraphormerConfig
-from .data.keywords import Keywords
 from .layout import PairLayout
-
-if TYPE_CHECKING:
-    from .data.capacity import Capacity
+from .limits import CapacityLimits
 
 
 @dataclass(eq=False, repr=False, init=False)
-class GraphBatch(Keywords):
+class GraphBatch:
     """What `collate` returns. A graph's tokens are its VNode, then its nodes in order."""
 
     layout: PairLayout
@@ -28,12 +25,17 @@ class GraphBatch(Keywords):
     """[nodes]: where each node is."""
     relation_distance: Tensor
     """[relations]: -1 for the VNode's relation, 510 for no path."""
-    y: Tensor | None
-    """[graphs, labels per graph], if the graphs have `y` or `labels`."""
-    node_data: dict[str, Tensor]
-    """The fields that `collate` was told to keep, each [nodes, ...]."""
-    capacity: "Capacity | None"
-    """What `collate` filled the batch up to. Then all counts include spare graphs and nodes."""
+    if TYPE_CHECKING:
+        y: Tensor | None
+        """[graphs, labels per graph], if the graphs have `y` or `labels`."""
+        node_data: dict[str, Tensor]
+        """The fields that `collate` was told to keep, each [nodes, ...]."""
+    else:
+        # Lightning's "bf16-true" rounds every float in `dataclasses.fields`, which omits InitVars.
+        y: InitVar = None
+        node_data: InitVar = None
+    capacity: CapacityLimits | None
+    """The capacity that the batch is padded to. All counts then include spare graphs and nodes."""
     graph_mask: Tensor | None
     """[graphs], with a capacity: False for the spare graphs of a short batch."""
 
@@ -49,8 +51,10 @@ class GraphBatch(Keywords):
     def __init__(
         self, *, sizes: Tensor | None = None, relation_ids: Tensor | None = None, **fields: Any
     ) -> None:
-        """`sizes` and `relation_ids` make a new layout. Released pickles hold those two, and
-        names with a leading underscore."""
+        """Takes the fields by name. `sizes` and `relation_ids`, if given, replace the layout.
+
+        Older pickles hold those two instead of a layout, and names with a leading underscore.
+        """
         self.node_data, self.own_relations, self.capacity, self.graph_mask = {}, 0, None, None
         for name, value in fields.items():
             setattr(self, name.lstrip("_"), value)
@@ -64,7 +68,7 @@ class GraphBatch(Keywords):
 
     @property
     def sizes(self) -> Tensor:
-        """[graphs]: tokens per graph. Without a capacity, they stay on the host."""
+        """[graphs]: tokens per graph. Without a capacity, they stay on the CPU."""
         sizes = self.layout.sizes
         return sizes if self.capacity is None else sizes[: self.num_graphs]
 
@@ -77,6 +81,11 @@ class GraphBatch(Keywords):
     def pair_tokens(self) -> Tensor:
         """[2, pairs]: each pair's query and key among the tokens."""
         return self.layout.pair_tokens()
+
+    @property
+    def node_mask(self) -> Tensor:
+        """[nodes]: False for a capacity's spare nodes, whose degree row is the padding."""
+        return self.in_degree_rows != 0
 
     @property
     def num_graphs(self) -> int:
@@ -116,7 +125,7 @@ class GraphBatch(Keywords):
         return self.with_layout(self.layout.with_ids(ids.int()), most + 1)
 
     def with_layout(self, layout: PairLayout, relations: int) -> "GraphBatch":
-        """Other relations, of which no distance or path is known."""
+        """A batch with other relation ids, for which it knows no distances or paths."""
         return replace(
             self,
             layout=layout,
@@ -137,6 +146,7 @@ class GraphBatch(Keywords):
         check_is_batch(source)
         if source.capacity != self.capacity:
             raise ValueError(f"a batch of {source.capacity} cannot refill one of {self.capacity}")
+        # An older pickle has a shorter signature.
         if any(a != b for a, b in zip(source.signature, self.signature, strict=False)):
             raise ValueError("the two batches were collated with different configs")
         ours, theirs = self._tensors(), source._tensors()
@@ -146,7 +156,7 @@ class GraphBatch(Keywords):
                 hint = "" if self.capacity else "; collate both with one capacity"
                 raise ValueError(f"{name} is {kinds[0]} here, but {kinds[1]} in the source{hint}")
         for name, tensor in ours.items():
-            # A copy to the host must have arrived before anything reads it.
+            # A copy to the CPU must have arrived before anything reads it.
             tensor.copy_(theirs[name], non_blocking=non_blocking and not tensor.is_cpu)
         self.own_relations = source.own_relations
         return self
@@ -157,9 +167,30 @@ class GraphBatch(Keywords):
         return {name: x for name, x in fields.items() if isinstance(x, Tensor)}
 
     def _move(self, function: Callable[[Tensor], Tensor]) -> "GraphBatch":
-        # Inductor makes no CUDA graph of a step that has an input on the host.
+        # Inductor makes no CUDA graph of a step that has an input on the CPU.
         stays = self.layout.sizes if self.capacity is None else None
         return pytree.tree_map(lambda x: x if x is stays else function(x), self)
+
+    # transformers' Trainer calls `model(**batch)`, and treats the batch as a dict. The batch is no
+    # `Mapping`, because other frameworks would rebuild that from its items.
+    __iter__ = None
+
+    def keys(self) -> tuple[str, ...]:
+        return "batch", "labels", "return_dict"
+
+    def __getitem__(self, name: str) -> Any:
+        return {"batch": self, "labels": self.y, "return_dict": True}[name]
+
+    def __contains__(self, name: object) -> bool:
+        return self.get(name) is not None
+
+    def get(self, name: Any, default: Any = None) -> Any:
+        return self[name] if name in self.keys() else default
+
+    def pop(self, name: str) -> Tensor | None:
+        """Removes and returns "labels", as the Trainer does for a custom loss."""
+        labels, self.y = {"labels": self.y}[name], None
+        return labels
 
     def __len__(self) -> int:
         return self.num_graphs
@@ -185,13 +216,13 @@ def _kind(x: Tensor | None) -> Any:
 
 
 def _to_array(x: Tensor) -> Any:
-    """The tensor itself, if NumPy would lose something of it."""
+    """The tensor as an array, unless NumPy would lose its class, device, gradient or dtype."""
     plain = type(x) is Tensor and x.is_cpu and not x.requires_grad and x.dtype != torch.bfloat16
     return x.numpy() if plain else x
 
 
 def _flatten(batch: GraphBatch) -> tuple[list[Tensor], Any]:
-    """The leaves are the tensors alone; the rest is structure."""
+    """Only tensors become pytree leaves. Every other value goes into the context."""
     fields = {name: getattr(batch, name) for name in GraphBatch.__dataclass_fields__}
     signature = fields.pop("signature")
     leaves, structure = pytree.tree_flatten(fields)

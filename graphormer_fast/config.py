@@ -10,6 +10,13 @@ from .dialects import DIALECTS
 from .limits import MAX_HEAD_DIM, NODE_LIMIT, UNREACHABLE
 
 ACTIVATIONS = ("gelu", "gelu_new", "gelu_accurate", "gelu_fast", "relu", "silu", "tanh", "linear")
+# Other names that transformers has for the same functions.
+_ACTIVATION_ALIASES = {
+    "swish": "silu",
+    "gelu_python": "gelu",
+    "gelu_pytorch_tanh": "gelu_new",
+    "gelu_python_tanh": "gelu_new",
+}
 PROBLEM_TYPES = ("regression", "single_label_classification", "multi_label_classification")
 # The feature set of the Open Graph Benchmark's molecules, which `from_smiles` gives.
 OGB = "ogb"
@@ -45,7 +52,7 @@ def featurization_name(feature_set: str, canonical: bool) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class GraphormerConfig:
-    """Hugging Face's fields with its defaults, then ours. docs/api.md describes each."""
+    """The fields of transformers' config with its defaults, then ours; see docs/api.md."""
 
     num_classes: int = 1
     num_atoms: int = 512 * 9
@@ -104,7 +111,7 @@ class GraphormerConfig:
         return cls(**(values | overrides))
 
     def to_dict(self) -> dict[str, Any]:
-        """Like `to_json_string`, this is what the loggers of transformers' `Trainer` call."""
+        """The fields by name. The loggers of transformers' `Trainer` call this."""
         return asdict(self)
 
     def to_json_string(self) -> str:
@@ -142,7 +149,7 @@ class GraphormerConfig:
         self._require(
             (self.target_mean is None) == (self.target_std is None),
             "target_std",
-            "and target_mean come together",
+            "and target_mean must be given together",
         )
         self._require(min(self.target_std or [1]) > 0, "target_std", "must be positive")
 
@@ -161,7 +168,7 @@ class GraphormerConfig:
             return tuple(map(float, values))
         if name in ("target_names", "class_names"):
             names = (value,) if isinstance(value, str) else tuple(value)
-            # Classes are the outputs of one target.
+            # A multiclass model has one target, and an output per class.
             count = 1 if name == "target_names" and self.class_names else self.num_classes
             self._require(
                 all(isinstance(x, str) for x in names) and len(set(names)) == len(names) == count,
@@ -169,6 +176,8 @@ class GraphormerConfig:
                 f"must be {count} different strings",
             )
             return names
+        if name == "activation_fn" and isinstance(value, str):
+            return _ACTIVATION_ALIASES.get(value, value)
         if kind in (str, str | None, bool, bool | None):
             if isinstance(value, kind):
                 return value
@@ -192,7 +201,7 @@ class GraphormerConfig:
 
     @property
     def hops(self) -> int:
-        """Edges per relation."""
+        """How many edges of a path the model encodes."""
         return self.multi_hop_max_dist if self.multi_hop else 1
 
     @property
@@ -213,7 +222,7 @@ class GraphormerConfig:
 
 
 def _refuse_changes(config: GraphormerConfig, name: str, value: Any) -> None:
-    """Lightning walks through a dataclass by setting each field to its own value."""
+    """Allows setting a field to its current value, which Lightning does to every dataclass."""
     if getattr(config, name, MISSING) != value:
         raise FrozenInstanceError(f"cannot change {name}; use dataclasses.replace(config, ...)")
 

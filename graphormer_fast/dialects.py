@@ -1,4 +1,4 @@
-"""How the hosts turn a graph into embedding rows. docs/collators.md has the table."""
+"""How each host turns a graph into embedding rows. docs/collators.md has the table."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,9 @@ PATH_EDGE_OFFSET = 3
 DIRECT_EDGE_OFFSET = 2
 # Row 0 of the distance and degree tables is padding.
 PADDING_SHIFT = 1
+# The features of the edge types that every batch begins with, as embedding rows: no edge, and the
+# legacy rule's hop across node 0, which has the shifted zeros of a missing edge.
+BUILT_IN_EDGE_ROWS = (0, PADDING_SHIFT)
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,7 @@ class Dialect:
     legacy_paths: bool
     """Two edges that meet in node 0 count as one hop without features."""
     usual_spatial_pos_max: int
-    """What the host's own training code masks at."""
+    """The `spatial_pos_max` that the host's own training code uses."""
 
 
 DIALECTS = {

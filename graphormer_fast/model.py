@@ -10,8 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 from . import functional
 from .batch import GraphBatch
+from .checkpoints import trainer
 from .config import GraphormerConfig
-from .losses import loss_of
+from .losses import compute_loss
 from .modules import (
     GraphAttnBias,
     GraphNodeFeature,
@@ -186,7 +187,7 @@ class Graphormer(nn.Module):
         """
         logits = self.head(self.readout(batch, perturb, pair_bias=pair_bias))
         if labels is not None:
-            loss = loss_of(logits, labels, self.config, batch.graph_mask)
+            loss = compute_loss(logits, labels, self.config, batch.graph_mask)
             return {"loss": loss, "logits": logits}
         return {"logits": logits} if return_dict else logits
 
@@ -263,18 +264,27 @@ class Graphormer(nn.Module):
         attention = explain_attention(self.backend, like, heads, width // heads, drops)
         return [*routes, ("attention", attention)]
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if trainer.is_saving():
+            destination[prefix + trainer.CONFIG_KEY] = trainer.encode(self.config)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        state_dict.pop(prefix + trainer.CONFIG_KEY, None)  # torch passes a copy
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
     @classmethod
     def from_pretrained(
         cls, path_or_hub_id: str | os.PathLike[str], *, new_head: bool = False, **overrides: Any
     ) -> "Graphormer":
-        """Loads a Hugging Face folder or hub id, or a fairseq `.pt` file, in eval mode.
+        """Loads a folder, a hub id, or a file of fairseq, Lightning or `torch.save`, in eval mode.
 
         `overrides` are config fields. `new_head=True` draws a fresh output layer for fine-tuning,
         which another `num_classes` needs.
         """
         from .checkpoints.load import load_model
 
-        return load_model(cls, path_or_hub_id, new_head, overrides)
+        return load_model(cls, Graphormer, path_or_hub_id, new_head, overrides)
 
     def save_pretrained(
         self, folder: str | os.PathLike[str], *, dialect: str | None = None
@@ -285,4 +295,4 @@ class Graphormer(nn.Module):
         """
         from .checkpoints.save import save_model
 
-        save_model(self, folder, dialect)
+        save_model(self, Graphormer, folder, dialect)

@@ -10,3 +10,10 @@ OWN_KEY = "graphormer_fast"
 FORMAT_VERSION = 1
 
 ATOM_TABLE = "encoder.graph_encoder.graph_node_feature.atom_encoder.weight"
+
+# The attributes under which torch.compile, activation checkpointing and FSDP keep a module.
+WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def without_wrappers(path: str) -> str:
+    return ".".join(part for part in path.split(".") if part not in WRAPPERS)

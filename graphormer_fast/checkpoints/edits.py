@@ -1,7 +1,7 @@
 """The config and weights that rebuild a model as it is now, or the reason why none do.
 
-The model is walked beside a twin that the config builds. What differs and can be named is refused.
-Hooks are code that a checkpoint cannot hold, so there the two models are compared by running them.
+The model is compared, module by module, with a twin that is built from the config, and a difference
+is an error. A checkpoint cannot hold hooks, so with hooks both models run and must agree.
 """
 
 import dataclasses
@@ -20,13 +20,13 @@ from torch.nn.utils import parametrize
 
 from ..config import ACTIVATIONS, GraphormerConfig
 from ..data.collation import collate
-from ..model import Graphormer
 from ..modules import activation_function
+from . import WRAPPERS, without_wrappers
 from .skeleton import skeleton
 
 _STACK = r"encoder\.graph_encoder"
 _LAYER = rf"{_STACK}\.layers\.\d+"
-# Config fields that follow an edit made everywhere alike: the modules, and what to read off each.
+# Config fields that are updated if all their modules agree: the modules' paths, and a getter.
 _FIELDS: dict[str, tuple[str, Any]] = {
     "num_hidden_layers": (rf"{_STACK}\.layers", len),
     "num_classes": (r"classifier\.classifier", lambda m: m.out_features),
@@ -43,8 +43,6 @@ _HARMLESS = {
     *("training", "backend", "gradient_checkpointing", "layerdrop", "p", "inplace"),
     *("padding_idx", "scale_grad_by_freq", "sparse", "in_features", "out_features"),
 }
-# What torch.compile and activation checkpointing call the module that they wrap.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 _ACTIVATION_MODULES = {nn.ReLU: "relu", nn.SiLU: "silu", nn.Tanh: "tanh", nn.Identity: "linear"}
 
 
@@ -66,17 +64,13 @@ def _activation_name(function: Any) -> Any:
     return known[0] if known else _ACTIVATION_MODULES.get(type(function), function)
 
 
-def _plain_path(path: str) -> str:
-    return ".".join(part for part in path.split(".") if part not in _WRAPPED)
-
-
 def _current_config(model: Any, modules: dict[str, Any]) -> GraphormerConfig:
     changes = {}
     for field, (pattern, read) in _FIELDS.items():
         try:
             values = [read(m) for path, m in modules.items() if re.fullmatch(pattern, path)]
         except (AttributeError, TypeError):
-            continue  # a replaced module, which the walk will name
+            continue  # a replaced module, which `_compare` reports
         old = getattr(model.config, field)
         old = _activation_name(activation_function(old)) if field == "activation_fn" else old
         plain = all(isinstance(value, str | int | float | None) for value in values)
@@ -91,7 +85,7 @@ def _current_config(model: Any, modules: dict[str, Any]) -> GraphormerConfig:
 
 
 def _compare(path: str, module: Any, twin: nn.Module, config: GraphormerConfig) -> Iterator[str]:
-    """Refuses what differs from the twin. Yields what may differ, and only a run can tell."""
+    """Raises on a certain difference from the twin, and yields the ones that need a trial run."""
     kind: type[nn.Module] = parametrize.type_before_parametrizations(module)
     expected = type(twin)
     if path and kind.forward is not expected.forward:
@@ -120,14 +114,14 @@ def _hooks(model: nn.Module) -> Iterator[str]:
     for path, module in model.named_modules():
         if module._forward_hooks or module._forward_pre_hooks:
             yield f"a hook on {path or 'the model'}"
-        wraps = any(hasattr(module, name) for name in _WRAPPED)
+        wraps = any(hasattr(module, name) for name in WRAPPERS)
         if not wraps and any(callable(getattr(type(module), name, None)) for name in vars(module)):
             yield f"a replaced method of {path or 'the model'}"
 
 
 def _weights(model: nn.Module, modules: dict[str, Any], twin: nn.Module) -> dict[str, Tensor]:
     """Read as attributes, so that a pruned or parametrized weight is the one that is in effect."""
-    weights, stored = {}, {_plain_path(key) for key in model.state_dict()}
+    weights, stored = {}, {without_wrappers(key) for key in model.state_dict()}
     for key, expected in twin.state_dict().items():
         path, _, name = key.rpartition(".")
         value = getattr(modules[path], name, None)
@@ -176,22 +170,23 @@ def _run(model: Any, device: torch.device, suspects: str) -> list[Tensor]:
 
 
 def _tolerance(model: nn.Module, weight: Tensor) -> float:
-    """What rounding explains: a hook sends its module down another route."""
+    """The difference that rounding explains, since a module with a hook runs other kernels."""
     if hasattr(model, "_original_forward"):  # the accelerate library's autocast
         return 5e-2
     return max(6 * torch.finfo(weight.dtype).eps, 2e-5 if weight.is_cpu else 5e-3)  # TF32
 
 
-def snapshot(model: Any) -> tuple[GraphormerConfig, dict[str, Tensor]]:
+def snapshot(model: Any, base: Any) -> tuple[GraphormerConfig, dict[str, Tensor]]:
+    """The config and the state dict to save. `base` is the class `Graphormer`."""
     # A wrapped module comes after its wrapper, and takes its path.
-    modules = {_plain_path(path): m for path, m in model.named_modules(remove_duplicate=False)}
+    modules = {without_wrappers(path): m for path, m in model.named_modules(remove_duplicate=False)}
     config = _current_config(model, modules)
     cls = parametrize.type_before_parametrizations(model)
     try:
         inspect.signature(cls).bind(config)
     except TypeError:
-        cls = Graphormer  # all that such a subclass's checkpoint can load as
-    twin = skeleton(cls, config)
+        cls = base  # `from_pretrained` cannot build this subclass from a config alone
+    twin = skeleton(cls, base, config)
     suspects = list(_hooks(model))
     for path, part in twin.named_modules(remove_duplicate=False):
         if path not in modules:
@@ -205,9 +200,8 @@ def snapshot(model: Any) -> tuple[GraphormerConfig, dict[str, Tensor]]:
         named = " or ".join(suspects[:3]) + (" or others" if suspects[3:] else "")
         first = next(iter(weights.values()))
         expected = _run(model, first.device, named)
-        weights = _weights(
-            model, modules, twin
-        )  # pruning's hooks have now brought theirs up to date
+        # Read again, because pruning updates its weights in a forward hook.
+        weights = _weights(model, modules, twin)
         twin.load_state_dict(weights, assign=True)
         twin.backend = model.backend
         found = _run(twin.to(first.device).eval(), first.device, named)

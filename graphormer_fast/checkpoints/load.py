@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..config import GraphormerConfig
 from ..dialects import DIALECTS
-from . import ATOM_TABLE
+from . import ATOM_TABLE, without_wrappers
 from .skeleton import skeleton
 from .sources import read_checkpoint
 
@@ -19,7 +19,7 @@ _FAIRSEQ_HEAD = {
     "encoder.embed_out.weight": _HEAD_WEIGHT,
     "encoder.lm_output_learned_bias": "classifier.lm_output_learned_bias",
 }
-# Field: the key, the axis, and the rows that the table has beyond the field's value.
+# For each field that a shape gives: the key, the axis, and by how much the axis exceeds the field.
 _SIZES = {
     "num_atoms": (ATOM_TABLE, 0, 1),
     "embedding_dim": (ATOM_TABLE, 1, 0),
@@ -34,14 +34,28 @@ _SIZES = {
 
 
 def rename_keys(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Any host's keys as ours, without fairseq's pooler, which no forward pass uses."""
+    """The weights under our keys, without fairseq's pooler, which no forward pass uses.
+
+    The model may lie inside others, as under DistributedDataParallel's "module." or a
+    LightningModule's attribute. Keys outside it are kept, to be reported as unexpected.
+    """
+    weights = {without_wrappers(key): value for key, value in weights.items()}
+    table = ATOM_TABLE.removeprefix("encoder.")
+    owners = [key.removesuffix(table) for key in weights if key.endswith(table)]
+    if ATOM_TABLE in weights or not owners:
+        owners = ["encoder."]  # any other encoder is a part of a subclass
+    if len(owners) > 1:
+        raise ValueError(f"there are several models, under {owners}; save the one to load alone")
+    (owner,) = owners
+    # An encoder that was saved without a head has no "encoder." in its keys.
+    is_whole = f".{owner}".endswith(".encoder.")
+    old, new = (owner.removesuffix("encoder."), "") if is_whole else (owner, "encoder.")
     renamed = {}
-    bare = any(key.startswith("graph_encoder.") for key in weights)
     for key, value in weights.items():
-        full = f"encoder.{key}" if bare else key
+        full = new + key.removeprefix(old) if key.startswith(old) else f"{key} outside {old}"
         if not full.startswith("encoder.masked_lm_pooler."):
             ours = _FAIRSEQ_HEAD.get(full, full)
-            renamed[full if ours in weights else ours] = value
+            renamed[full if old + ours in weights else ours] = value
     return renamed
 
 
@@ -63,7 +77,7 @@ def _count_layers(weights: dict[str, Tensor]) -> int:
 
 
 def _structure(weights: dict[str, Tensor]) -> dict[str, Any]:
-    """What the keys suggest. Recorded settings overrule it, so that a lost weight is noticed."""
+    """Fields inferred from the keys. Recorded ones take precedence, to expose missing weights."""
     multi_hop = any("edge_dis_encoder" in key for key in weights)
     return {
         "num_hidden_layers": _count_layers(weights),
@@ -89,7 +103,7 @@ def _check_keys(source: object, weights: dict[str, Tensor], expected: dict[str, 
 
 
 def load_model(
-    cls: Any, source: str | os.PathLike[str], new_head: bool, overrides: dict[str, Any]
+    cls: Any, base: Any, source: str | os.PathLike[str], new_head: bool, overrides: dict[str, Any]
 ) -> Any:
     checkpoint = read_checkpoint(source)
     weights = rename_keys(checkpoint.weights)
@@ -110,19 +124,19 @@ def load_model(
     except (TypeError, ValueError) as error:
         raise type(error)(f"{source}: {error}") from None
 
-    # Nothing large is built on the word of a config alone.
+    # Checked first, so that a wrong config cannot make us build a huge model.
     if config.num_hidden_layers > (layers := _count_layers(weights)):
         raise ValueError(
             f"{source}: num_hidden_layers is {config.num_hidden_layers}, but there are weights "
             f"for {layers} layers"
         )
     head = list(_FAIRSEQ_HEAD.values()) if new_head else []
-    shapes = skeleton(cls, config).state_dict()
+    shapes = skeleton(cls, base, config).state_dict()
     _check_keys(source, weights | {key: shapes[key] for key in head}, shapes)
 
     model = cls(config)
     if any(value.dtype == torch.float64 for value in weights.values()):
         model.double()
-    drawn = model.state_dict()
-    model.load_state_dict(weights | {key: drawn[key] for key in head})
+    fresh = model.state_dict()
+    model.load_state_dict(weights | {key: fresh[key] for key in head})
     return model.eval()

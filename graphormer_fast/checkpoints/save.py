@@ -21,7 +21,7 @@ from .edits import snapshot
 def _convert(
     config: GraphormerConfig, weights: dict[str, Tensor], dialect: str
 ) -> GraphormerConfig:
-    """Moves the atom rows and the mask, so that the other collator leads to the same numbers."""
+    """Shifts the atom table and the distance mask, to predict the same behind another collator."""
     if (config.dialect, dialect) != ("fairseq", "hf"):
         raise ValueError(
             f"dialect {config.dialect!r} cannot be converted to {dialect!r}: only 'fairseq' to "
@@ -53,8 +53,8 @@ def _config_text(config: GraphormerConfig) -> str:
     return json.dumps(fields, indent=2) + "\n"
 
 
-def save_model(model: Any, folder: str | os.PathLike[str], dialect: str | None) -> None:
-    config, weights = snapshot(model)
+def save_model(model: Any, base: Any, folder: str | os.PathLike[str], dialect: str | None) -> None:
+    config, weights = snapshot(model, base)
     # Copies, since safetensors refuses tied weights.
     weights = {key: x.to("cpu", copy=True).contiguous() for key, x in weights.items()}
     if dialect not in (None, config.dialect):
@@ -62,8 +62,8 @@ def save_model(model: Any, folder: str | os.PathLike[str], dialect: str | None) 
     text = _config_text(config)
     target = Path(folder)
     target.mkdir(parents=True, exist_ok=True)
-    # The weights move first and carry a copy of their config, so that one rename commits the
-    # whole model even if the process is killed.
+    # The weights are renamed first and hold a copy of their config, so a process that is killed
+    # between the two renames still leaves a whole model.
     with replacing_all(target / WEIGHTS_FILE, target / CONFIG_FILE) as (weights_file, config_file):
         config_file.write_text(text, encoding="utf-8")
         # safetensors' own writer ignores the umask, and hides a full disk in an error of its own.

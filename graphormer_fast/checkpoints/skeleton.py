@@ -6,11 +6,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ..config import GraphormerConfig
-from ..model import Graphormer
 
 
-class _Undrawn(TorchFunctionMode):
-    """Drawing into a meta tensor does nothing but import the compiler, which takes seconds."""
+class _SkipInit(TorchFunctionMode):
+    """Skips random initialisation. On meta tensors it would only import the compiler, slowly."""
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in ("normal_", "uniform_", "kaiming_uniform_"):
@@ -18,10 +17,13 @@ class _Undrawn(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def skeleton(cls: Any, config: GraphormerConfig) -> Any:
-    """`cls(config)`, on the meta device unless a subclass's constructor may need real values."""
-    if cls.__init__ is Graphormer.__init__:
-        with torch.device("meta"), _Undrawn():
+def skeleton(cls: Any, base: Any, config: GraphormerConfig) -> Any:
+    """`cls(config)` on the meta device. `base` is the class `Graphormer`.
+
+    A subclass with its own constructor is built on the CPU, since that may need real values.
+    """
+    if cls.__init__ is base.__init__:
+        with torch.device("meta"), _SkipInit():
             return cls(config)
     with torch.random.fork_rng(devices=[]):
         return cls(config)

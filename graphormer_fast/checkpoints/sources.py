@@ -14,26 +14,17 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ..config import OGB, GraphormerConfig
-from . import CONFIG_FILE, FORMAT_VERSION, MODEL_FOLDER, OWN_KEY, WEIGHTS_FILE
+from . import CONFIG_FILE, FORMAT_VERSION, MODEL_FOLDER, OWN_KEY, WEIGHTS_FILE, fairseq, trainer
 from .unpickle import load_inert, unwrap
 
 _PICKLED_WEIGHTS = "pytorch_model.bin"
-# fairseq's argument for each config field.
-_FAIRSEQ_ARGUMENTS = {
-    "num_hidden_layers": "encoder_layers",
-    "multi_hop_max_dist": "multi_hop_max_dist",
-    "spatial_pos_max": "spatial_pos_max",
-    "edge_type": "edge_type",
-    "dropout": "dropout",
-    "attention_dropout": "attention_dropout",
-    "activation_dropout": "act_dropout",
-    "activation_fn": "activation_fn",
-    "pre_layernorm": "pre_layernorm",
-    "encoder_normalize_before": "encoder_normalize_before",
-    "apply_graphormer_init": "apply_graphormer_init",
-}
-# The data sets of fairseq's source "ogb" that hold molecules.
-_OGB_MOLECULES = ("ogbg-mol", "pcqm4m")
+# Where fairseq, Lightning and PyTorch's tutorials put the state dict.
+_WEIGHT_ENTRIES = ("model", "state_dict", "model_state_dict")
+_FIND_PATH_RULE = (
+    "For microsoft/Graphormer and its forks, look at get_all_edges in the training code's "
+    "algos.pyx: `k == -1` is the path rule 'fairseq', and `k == 0` is 'fairseq-legacy'. Without "
+    "that code, take the one that reproduces the checkpoint's validation score"
+)
 
 
 @dataclasses.dataclass
@@ -89,10 +80,33 @@ def _folder_weights(folder: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     raise FileNotFoundError(f"{folder} has neither {WEIGHTS_FILE} nor {_PICKLED_WEIGHTS}")
 
 
+def _settings(fields: dict[str, Any]) -> dict[str, Any]:
+    names = [field.name for field in dataclasses.fields(GraphormerConfig)]
+    return {name: fields[name] for name in names if name in fields}
+
+
+def _read_state_dict(path: Path, weights: dict[str, Tensor]) -> Checkpoint:
+    """Weights that come without a config file, and without fairseq's options."""
+    for key in weights:
+        if key.endswith(trainer.CONFIG_KEY):
+            return Checkpoint(weights, _settings(trainer.decode(weights.pop(key))))
+    question = (
+        f"{path} holds weights without a config. Pass its fields, as in **config.to_dict(): at "
+        "least dialect= (--dialect), and those that are not the default and that no shape shows, "
+        "such as activation_fn, multi_hop_max_dist, spatial_pos_max and target_mean. The dialect "
+        f"is 'hf' for transformers, and by default 'fairseq' for graphormer_fast. {_FIND_PATH_RULE}"
+    )
+    from_fairseq = any("embed_out" in key or "masked_lm_pooler" in key for key in weights)
+    return Checkpoint(weights, {"directed_degrees": False} if from_fairseq else {}, question)
+
+
 def _read_folder(folder: Path) -> Checkpoint:
     weights, metadata = _folder_weights(folder)
     path = folder / CONFIG_FILE
-    fields = _read_json(path) if path.exists() or OWN_KEY not in metadata else {}
+    from_trainer = any(key.endswith(trainer.CONFIG_KEY) for key in weights)
+    if from_trainer or not (path.exists() or OWN_KEY in metadata):
+        return _read_state_dict(folder, weights)
+    fields = _read_json(path) if path.exists() else {}
     if OWN_KEY in metadata:
         with _reading(folder / WEIGHTS_FILE):
             embedded = dict(json.loads(metadata[OWN_KEY]))
@@ -107,12 +121,10 @@ def _read_folder(folder: Path) -> Checkpoint:
         if fields.get(name):
             raise ValueError(f"{path}: {name} = {fields[name]!r} is not supported")
 
-    settings = {
-        f.name: fields[f.name] for f in dataclasses.fields(GraphormerConfig) if f.name in fields
-    }
-    if "feature_set" not in fields and OWN_KEY in fields and _is_in_run(folder):
-        settings["feature_set"] = OGB  # `train` has always used it, but did not always record it
+    settings = _settings(fields)
     if OWN_KEY in fields and "transformers_version" not in fields:
+        if "feature_set" not in fields and _is_in_run(folder):
+            settings["feature_set"] = OGB  # `train` always used it, but did not always record it
         return Checkpoint(weights, {"dialect": "fairseq", "directed_degrees": False} | settings)
     # transformers masks at its collator's setting, whatever its config says.
     settings.pop("spatial_pos_max", None)
@@ -132,55 +144,38 @@ def _is_in_run(folder: Path) -> bool:
     return folder.name == MODEL_FOLDER and (folder.parent / "history.json").is_file()
 
 
-def _fairseq_feature_set(arguments: dict[str, Any]) -> str | None:
-    source, name, own_data = (
-        unwrap(arguments.get(key)) for key in ("dataset_source", "dataset_name", "user_data_dir")
-    )
-    if not source or own_data:  # a user's own data set leaves dataset_source at its default
-        return None
-    if source == "smiles" or str(name).startswith(_OGB_MOLECULES):
-        return OGB
-    return f"{source}:{name}" if name else str(source)
-
-
-def _read_fairseq(path: Path) -> Checkpoint:
+def _read_file(path: Path) -> Checkpoint:
+    """A file from fairseq or Lightning, or a state dict, alone or in a dict of other things."""
+    if path.suffix == ".safetensors":
+        weights, metadata = _read_weights(path)
+        if OWN_KEY in metadata:
+            fields = json.loads(metadata[OWN_KEY])
+            return Checkpoint(weights, _settings(fields))
+        return _read_state_dict(path, weights)
     with _reading(path):
         content = load_inert(path)
         if not isinstance(content, dict):
             raise ValueError("it holds no state dict")
-        weights = _state_dict(content.get("model", content))
-    if any(key.startswith("classifier.") for key in weights):
-        raise ValueError(f"{path} has transformers' keys; pass the folder with its {CONFIG_FILE}")
-    cfg = unwrap(content.get("cfg"))
-    cfg = cfg if isinstance(cfg, dict) else {}
-    flat, task, model = (
-        section if isinstance(section, dict) else {}
-        for section in map(unwrap, [content.get("args"), cfg.get("task"), cfg.get("model")])
-    )
-    arguments, model_arguments = flat | task | model, flat | model
-    settings = {
-        field: value
-        for field, name in _FAIRSEQ_ARGUMENTS.items()
-        if (value := unwrap(arguments.get(name))) is not None
-    }
-    settings |= {"directed_degrees": False, "feature_set": _fairseq_feature_set(arguments)}
-    if not any("edge_dis_encoder" in key for key in weights):
-        settings["dialect"] = "fairseq"  # without multi-hop edges, the two path rules agree
-    elif model_arguments and "pre_layernorm" not in arguments:
-        settings["dialect"] = "fairseq-legacy"  # that option is three months older than the fix
+        weights = _state_dict(next((content[k] for k in _WEIGHT_ENTRIES if k in content), content))
+    # Lightning's `save_hyperparameters` stores the arguments of the module's constructor.
+    stored = content.get("hyper_parameters")
+    configs = [
+        unwrap(value)
+        for value in (stored.values() if isinstance(stored, dict) else [stored])
+        if getattr(value, "origin", "") == f"{GraphormerConfig.__module__}.GraphormerConfig"
+    ]
+    if len(configs) == 1:
+        return Checkpoint(weights, _settings(configs[0]))
+    settings, has_model_options = fairseq.read_settings(content, weights)
+    if not has_model_options:
+        bare = _read_state_dict(path, weights)
+        return dataclasses.replace(bare, settings=settings | bare.settings)
     question = (
-        f"{path} does not show which path rule it was trained with. Pass dialect= (--dialect): "
-        "'fairseq' if get_all_edges in the training code's algos.pyx tests `k == -1`, as in "
-        "microsoft/Graphormer since June 2022, or 'fairseq-legacy' if it tests `k == 0`. "
-        "Without that code, take the one that reproduces the checkpoint's validation score"
+        f"{path} does not show which path rule it was trained with, so pass dialect= (--dialect). "
+        + _FIND_PATH_RULE
     )
-    if not model_arguments:
-        question += (
-            ". It records no options either, so also pass activation_fn, multi_hop_max_dist and "
-            "spatial_pos_max unless they were 'gelu', 5 and 1024"
-        )
-    if settings["feature_set"] not in (None, OGB):
-        question += f". It takes {settings['feature_set']!r} features, not OGB's of molecules"
+    if settings.get("feature_set", OGB) != OGB:
+        question += f". It was trained on {settings['feature_set']!r} features, not on OGB's"
     return Checkpoint(weights, settings, question)
 
 
@@ -212,7 +207,7 @@ def read_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
     if path.is_file():
         if path.name in (CONFIG_FILE, WEIGHTS_FILE, _PICKLED_WEIGHTS):
             return _read_folder(path.parent)
-        return _read_fairseq(path)
+        return _read_file(path)
     is_hub_id = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)
     if is_hub_id and not path.parent.exists() and path.suffix not in (".pt", ".bin"):
         return _read_folder(_download(str(source)))

@@ -19,8 +19,10 @@ _REBUILDERS = ("_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")
 
 
 class _Record:
-    """Accepts whatever pickle does to an object."""
+    """Stands in for an object of any class, and records what pickle passes to it."""
 
+    origin = ""
+    """The module and name of the class that was pickled."""
     state: Any = None
     arguments: tuple[Any, ...] = ()
 
@@ -49,7 +51,7 @@ class _Unpickler(pickle.Unpickler):
             return lambda *arguments: getattr(torch._utils, name)(*arguments)
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
             return vars(torch)[name]
-        return type("Record", (_Record,), {})
+        return type("Record", (_Record,), {"origin": f"{module}.{name}"})
 
 
 def load_inert(path: Path) -> Any:

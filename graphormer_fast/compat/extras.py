@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..data.graphs import NODE_FIELDS, fields_of, first_field, to_numpy
+from ..data.graphs import NODE_FIELDS, fields_of, first_field
+from ..data.node_data import to_tensor
 
 FloatFeatures: TypeAlias = Literal["offset", "raw"] | None
 
@@ -47,7 +48,7 @@ def check_float_features(float_features: FloatFeatures) -> None:
 
 
 def field_of(item: Any, name: str) -> Any:
-    """An entry, an attribute, a networkx graph's or its nodes' attribute, or None."""
+    """A field of a mapping, an object, a networkx graph or its nodes; None if there is none."""
     if isinstance(item, Mapping):
         return item.get(name)
     if hasattr(item, "adj") and hasattr(item, "graph") and not hasattr(item, "edge_index"):
@@ -56,23 +57,9 @@ def field_of(item: Any, name: str) -> Any:
     return getattr(item, name, None)
 
 
-def _tensor(value: Any, position: int, name: str) -> Tensor:
-    """Arrays keep their dtype. Lists of floats get torch's default one."""
-    if isinstance(value, Tensor):
-        return value
-    array = to_numpy(value, position, name)
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"graph {position}: {name} must hold numbers, not {array.dtype}")
-    tensor = torch.from_numpy(array.copy())
-    is_list = tensor.is_floating_point() and not isinstance(value, np.ndarray)
-    return tensor.to(torch.get_default_dtype()) if is_list else tensor
-
-
 def float_matrix(value: Any, position: int) -> Tensor:
     """Node features as floats: [nodes, columns]."""
-    if value is None:
-        raise ValueError(f"graph {position}: x is missing")
-    x = _tensor(value, position, "x")
+    x = to_tensor(value, position, "x")
     if x.dim() not in (1, 2):
         raise ValueError(f"graph {position}: x has shape {list(x.shape)}, not [nodes, columns]")
     x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
@@ -80,7 +67,7 @@ def float_matrix(value: Any, position: int) -> Tensor:
 
 
 def split_floats(graph: Any, position: int) -> tuple[dict[str, Any], Tensor]:
-    """The graph's fields without its node features, and those."""
+    """The graph's fields with a placeholder for `x`, and the float features [nodes, columns]."""
     fields = dict(fields_of(graph, position))
     x = float_matrix(first_field(fields, NODE_FIELDS)[1], position)
     # The placeholder has the features' rows, so that they are checked against num_nodes.
@@ -88,7 +75,7 @@ def split_floats(graph: Any, position: int) -> tuple[dict[str, Any], Tensor]:
 
 
 def pad_nodes(name: str, members: list[Member], tensors: list[Tensor]) -> Tensor:
-    """One [nodes, ...] tensor a graph to [graphs, most nodes, ...], with zeros as padding."""
+    """Pads one [nodes, ...] tensor per graph with zeros, to [graphs, most nodes, ...]."""
     for member, tensor in zip(members, tensors, strict=True):
         if not tensor.dim() or len(tensor) != member.nodes:
             raise ValueError(
@@ -110,7 +97,7 @@ def _rows(tensor: Tensor) -> str:
 def kept_fields(
     keep: Iterable[str], members: list[Member], taken: Collection[str]
 ) -> dict[str, Any]:
-    """Each field padded, or as a tuple if it is a string for each graph."""
+    """The fields named in `keep`, as padded tensors, or as tuples if they are strings."""
     if isinstance(keep, str):
         raise TypeError(f"keep is a list of names: keep=[{keep!r}]")
     fields: dict[str, Any] = {}
@@ -118,12 +105,9 @@ def kept_fields(
         if name in taken:
             raise ValueError(f"keep: the batch has its own {name!r}; give the field another name")
         values = {member.position: field_of(member.item, name) for member in members}
-        for position, value in values.items():
-            if value is None:
-                raise ValueError(f"graph {position}: {name} is missing")
         if all(isinstance(value, str) for value in values.values()):
             fields[name] = tuple(values.values())
         else:
-            tensors = [_tensor(value, position, name) for position, value in values.items()]
+            tensors = [to_tensor(value, position, name) for position, value in values.items()]
             fields[name] = pad_nodes(name, members, tensors)
     return fields

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,44 +9,34 @@ import numpy as np
 
 from ..batch import GraphBatch
 from ..config import GraphormerConfig
+from ..dialects import BUILT_IN_EDGE_ROWS
+from ..limits import CapacityLimits
+from .collation import collate
 from .graphs import Array, each_graph
+from .spares import distinct_token_pairs, shortfall
 
-# The VNode's and a node's with itself, which every table has.
+# Every batch has the VNode's relation, and that of a node with itself.
 _FIXED_RELATIONS = 2
-_BUILT_IN_TYPES = 2
+_BUILT_IN_TYPES = len(BUILT_IN_EDGE_ROWS)
 _TRIAL_BATCHES = 200
 
 
 @dataclasses.dataclass(frozen=True)
-class Capacity:
-    """The most that a batch may hold. `collate(..., capacity=)` fills it up to exactly this."""
-
-    graphs: int
-    nodes: int
-    largest: int
-    """The nodes of one graph."""
-    pairs: int
-    """Each spare token has one pair, which counts here."""
-    relations: int
-    edge_types: int
-    """Distinct rows of `edge_feat`, and two that are built in."""
-    edge_columns: int
-
-    def __post_init__(self) -> None:
-        for name, value in dataclasses.asdict(self).items():
-            if not hasattr(value, "__index__") or value < 1:
-                raise ValueError(f"a capacity's {name} must be a positive integer, not {value!r}")
-            object.__setattr__(self, name, operator.index(value))
+class Capacity(CapacityLimits):
+    """The most that a batch may hold. `collate(..., capacity=)` pads a batch to exactly this."""
 
     @classmethod
     def fit(cls, graphs: Iterable[Any], config: GraphormerConfig, batch_size: int) -> "Capacity":
-        """Holds any `batch_size` of these graphs, even the largest together. Collates all once."""
+        """A capacity that holds any `batch_size` of these graphs, even the largest together.
+
+        It collates every graph once.
+        """
         nodes, relations = [], []
-        census = _Census()
+        seen = _DistinctRelations()
         for batch in _batches(graphs, config, batch_size):
             nodes.append(batch.sizes.numpy() - 1)
             relations.append(_relations_per_graph(batch))
-            census.add(batch)
+            seen.add(batch)
         if not nodes:
             raise ValueError("there must be at least one graph")
         largest = np.sort(np.concatenate(nodes))[-batch_size:]
@@ -56,10 +45,10 @@ class Capacity:
             graphs=batch_size,
             nodes=largest.sum(),
             largest=largest[-1],
-            pairs=_between_tokens(largest) + largest.sum() + batch_size,
-            relations=min(most_relations, len(census.relations)),
-            edge_types=len(census.edge_types),
-            edge_columns=census.edge_columns,
+            pairs=distinct_token_pairs(largest) + largest.sum() + batch_size,
+            relations=min(most_relations, len(seen.relations)),
+            edge_types=len(seen.edge_types),
+            edge_columns=seen.edge_columns,
         )
 
     @classmethod
@@ -68,10 +57,8 @@ class Capacity:
     ) -> list["Capacity"]:
         """Up to `steps` growing capacities, of which `collate` takes the first that fits.
 
-        The last is `fit`'s. The others suit shuffled batches, which are far smaller than that.
+        The last is that of `fit`. The others are sized for shuffled batches, which are far smaller.
         """
-        from .collation import collate
-
         if steps < 1:
             raise ValueError(f"steps must be at least 1, not {steps}")
         last = cls.fit(graphs, config, batch_size)
@@ -83,12 +70,12 @@ class Capacity:
             batch = collate([graphs[index] for index in chosen], config)
             counts = batch.sizes.numpy() - 1
             trials.append(
-                (counts.sum(), counts.max(), _between_tokens(counts), batch.num_relations)
+                (counts.sum(), counts.max(), distinct_token_pairs(counts), batch.num_relations)
             )
         trials.sort()
         found = []
         for step in range(1, steps):
-            # Closer together towards the top, where the batches' sizes thin out.
+            # Large batches are rare but vary most, so the quantiles are closer at the top.
             share = 1 - (1 - step / (steps - 1)) ** 2
             served = trials[: max(round(share * len(trials)), 1)]
             nodes, largest, between, relations = np.max(served, 0)
@@ -96,33 +83,7 @@ class Capacity:
             found.append(cls(batch_size, *sizes, last.edge_types, last.edge_columns))
         return list(dict.fromkeys([*found, last]))
 
-    def shortfall(self, batch: GraphBatch) -> str:
-        """Why a batch does not fit, or nothing if it does."""
-        nodes = batch.sizes.numpy() - 1
-        if nodes.max() > self.largest:
-            return (
-                f"graph {nodes.argmax()}: it has {nodes.max()} nodes, but the capacity's largest "
-                f"graph has {self.largest}"
-            )
-        types, columns = batch.edge_rows.shape
-        if types > _BUILT_IN_TYPES and columns != self.edge_columns:
-            return f"edge_feat has {columns} columns, but the capacity has {self.edge_columns}"
-        needs = {
-            "graphs": batch.num_graphs,
-            "nodes": batch.num_nodes,
-            "pairs": _between_tokens(nodes) + self.nodes + self.graphs,
-            "relations": batch.num_relations,
-            "edge_types": types,
-        }
-        for name, need in needs.items():
-            if need > (most := getattr(self, name)):
-                return f"the batch needs {name} = {need}, but the capacity has {most}"
-        return ""
-
-
-def _between_tokens(nodes: Array) -> int:
-    """The pairs of two different tokens. All others are one for each token, spare or not."""
-    return int(nodes @ (nodes + 1))
+    shortfall = shortfall
 
 
 def _for_any_features(config: GraphormerConfig) -> GraphormerConfig:
@@ -131,8 +92,6 @@ def _for_any_features(config: GraphormerConfig) -> GraphormerConfig:
 
 
 def _batches(graphs: Iterable[Any], config: GraphormerConfig, size: int) -> Iterator[GraphBatch]:
-    from .collation import collate
-
     if not hasattr(size, "__index__") or size < 1:
         raise ValueError(f"batch_size must be a positive integer, not {size!r}")
     unread, config = iter(each_graph(graphs)), _for_any_features(config)
@@ -155,8 +114,8 @@ def _relations_per_graph(batch: GraphBatch) -> Array:
     return np.bincount(keys[np.diff(keys, prepend=-1) != 0] // batch.num_relations)
 
 
-class _Census:
-    """The distinct edge types and relations of many batches, each of which numbers its own."""
+class _DistinctRelations:
+    """Collects the distinct edge types and relations of many batches, whose ids are unrelated."""
 
     def __init__(self) -> None:
         self.edge_types: dict[Any, int] = {number: number for number in range(_BUILT_IN_TYPES)}

@@ -1,6 +1,6 @@
 """From a list of graphs to a packed batch."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,14 +9,19 @@ import torch
 from .._native import C, threads
 from ..batch import GraphBatch
 from ..config import GraphormerConfig
-from ..dialects import DIALECTS, DIRECT_EDGE_OFFSET, PADDING_SHIFT, PATH_EDGE_OFFSET
+from ..dialects import (
+    BUILT_IN_EDGE_ROWS,
+    DIALECTS,
+    DIRECT_EDGE_OFFSET,
+    PADDING_SHIFT,
+    PATH_EDGE_OFFSET,
+)
 from ..featurization import check_featurization
 from ..layout import PairLayout
 from ..limits import UNREACHABLE, long_path_error, one_way_edge_error
-from .capacity import Capacity
 from .graphs import Array, GraphList, read_graphs, stack_labels, warn_of_conflicts
 from .node_data import join_node_field
-from .spares import fill_up
+from .spares import Capacities, pad_to_capacity
 
 
 def collate(
@@ -24,7 +29,7 @@ def collate(
     config: GraphormerConfig,
     *,
     keep: Iterable[str] = (),
-    capacity: Capacity | Sequence[Capacity] | None = None,
+    capacity: Capacities | None = None,
     featurization: str | None = None,
 ) -> GraphBatch:
     """Finds all shortest paths and packs the graphs for a model with this config.
@@ -33,7 +38,7 @@ def collate(
     `edge_attr`), a PyG `Data` or a networkx graph. A PyG `Batch` is a list of graphs.
     For a `DataLoader`, use `collate_fn=functools.partial(collate, config=config)`.
     `keep` names per-node fields to carry along in `batch.node_data`.
-    With a `capacity`, or the first of several that fits, all shapes follow from it alone.
+    A `capacity`, or the first of several that fits, pads the batch to shapes that never vary.
     `featurization` declares how the graphs were made, for those that do not say so themselves.
     """
     if not isinstance(config, GraphormerConfig):
@@ -82,9 +87,7 @@ def collate(
     _check_distances(distance, ids, sizes, config)
     if not config.clamp_distances:
         _check_path_lengths(listed, distance, ids)
-    # The two built-in edge types: no edge, and the legacy rule's hop, whose features are the
-    # zeros of a missing edge, shifted.
-    built_in = np.array([[0], [PADDING_SHIFT]], np.int64).repeat(edge_rows.shape[1], axis=1)
+    built_in = np.array(BUILT_IN_EDGE_ROWS, np.int64)[:, None].repeat(edge_rows.shape[1], axis=1)
     tensor = torch.from_numpy
     batch = GraphBatch(
         layout=PairLayout.of(tensor(sizes), tensor(ids)),
@@ -100,7 +103,7 @@ def collate(
         relation_edges=tensor(relation_edges),
         signature=config.signature,
     )
-    return batch if capacity is None else fill_up(batch, capacity)
+    return batch if capacity is None else pad_to_capacity(batch, capacity)
 
 
 def _labels(labels: list[Any]) -> Array:
@@ -118,18 +121,18 @@ def _locate(index: int, counts: Array) -> tuple[int, int]:
 
 
 def _check_undirected(graphs: GraphList) -> None:
-    source, target = graphs.edge_index
-    if np.array_equal(source[::2], target[1::2]) and np.array_equal(target[::2], source[1::2]):
-        # As in molecules, each edge is followed by its reverse, unless a pair spans two graphs.
-        if not any(count % 2 for count in graphs.edge_counts):
-            return
+    edges, counts = graphs.edge_index, np.array(graphs.edge_counts)
+    if not (counts & 1).any() and (edges[:, ::2] == edges[::-1, 1::2]).all():
+        return  # as in molecules, every edge is followed by its reverse
     side = max(graphs.node_counts)
-    offsets = (np.arange(len(graphs.edge_counts)) * side**2).repeat(graphs.edge_counts)
-    one_way = ~np.isin(offsets + target * side + source, offsets + source * side + target)
-    if one_way.any():
-        edge = int(one_way.argmax())
-        graph, _ = _locate(edge, np.array(graphs.edge_counts))
-        raise one_way_edge_error(graph, source[edge], target[edge])
+    keys, reverse_keys = (
+        (np.arange(len(counts)) * side**2).repeat(counts) + edges * side + edges[::-1]
+    )
+    # Sorting is much faster than `isin`, and settles it unless an edge is listed twice.
+    if (np.sort(keys) != np.sort(reverse_keys)).any():
+        one_way = ~np.isin(reverse_keys, keys)
+        if one_way[edge := int(one_way.argmax())]:
+            raise one_way_edge_error(_locate(edge, counts)[0], *edges[:, edge])
 
 
 def _check_path_lengths(graphs: GraphList, distance: Array, ids: Array) -> None:

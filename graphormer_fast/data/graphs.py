@@ -244,10 +244,14 @@ def each_graph(graphs: Any) -> Iterable[Any]:
 
 
 def read_graphs(graphs: Any, node_limit: int, keep: Sequence[str] = ()) -> GraphList:
-    fields = [fields_of(graph, place, keep) for place, graph in enumerate(each_graph(graphs))]
+    # Plain dicts are the common case, and a function call per graph would show in the profile.
+    fields = [
+        graph if type(graph) is dict else fields_of(graph, position, keep)
+        for position, graph in enumerate(each_graph(graphs))
+    ]
     if not fields:
         raise ValueError("the batch is empty: there must be at least one graph")
-    labels = [first_field(graph, LABEL_FIELDS)[1] for graph in fields]
+    labels = [graph.get("y") if (y := graph.get("labels")) is None else y for graph in fields]
     if joined := C.join_graphs(fields, node_limit):
         return GraphList(*joined, labels, fields)
     read = [read_graph(graph, position, node_limit) for position, graph in enumerate(fields)]

@@ -9,23 +9,24 @@ from torch import Tensor
 from .graphs import GraphList, to_numpy
 
 
-def _tensor(value: Any, position: int, name: str) -> Tensor:
-    """Arrays and tensors keep their dtype. Python floats become float32, as in `torch.tensor`."""
+def to_tensor(value: Any, position: int, name: str) -> Tensor:
+    """Arrays and tensors keep their dtype. Lists of floats get the default dtype, as in torch."""
     if value is None:
         raise ValueError(f"graph {position}: {name} is missing")
     if isinstance(value, Tensor):
-        return value.cpu()
+        return value
     array = to_numpy(value, position, name)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"graph {position}: {name} must hold numbers, not {array.dtype}")
     typed = hasattr(value, "dtype") or (array.ndim and any(hasattr(row, "dtype") for row in value))
-    narrow = array.dtype == np.float64 and not typed
-    return torch.from_numpy(array.astype(np.float32 if narrow else array.dtype))
+    is_list_of_floats = array.dtype == np.float64 and not typed
+    tensor = torch.from_numpy(array.astype(array.dtype))
+    return tensor.to(torch.get_default_dtype()) if is_list_of_floats else tensor
 
 
 def join_node_field(graphs: GraphList, name: str) -> Tensor:
-    """[nodes, ...]"""
-    parts = [_tensor(graph.get(name), g, name) for g, graph in enumerate(graphs.fields)]
+    """The field `name` of all graphs as one tensor, [nodes, ...]."""
+    parts = [to_tensor(graph.get(name), g, name).cpu() for g, graph in enumerate(graphs.fields)]
     for position, (part, nodes) in enumerate(zip(parts, graphs.node_counts, strict=True)):
         if part.shape != (nodes, *parts[0].shape[1:]):
             raise ValueError(

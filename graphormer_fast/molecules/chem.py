@@ -154,7 +154,13 @@ def in_canonical_order(mol: Any, spelling: str = "") -> Any:
         written = _ATOM_MAP.sub("]", chem.MolToSmiles(mol))
         if written == spelling:
             break
-        mol, spelling = _parse(chem.MolFromSmiles, written, "canonical SMILES"), written
+        try:
+            mol = _parse(chem.MolFromSmiles, written, "canonical SMILES")
+        except ValueError:
+            # RDKit writes some rings as aromatic that it then cannot kekulize.
+            kekule = chem.MolToSmiles(mol, kekuleSmiles=True)
+            mol = _parse(chem.MolFromSmiles, _ATOM_MAP.sub("]", kekule), "canonical SMILES")
+        spelling = written
     return mol
 
 

@@ -149,7 +149,7 @@ def test_a_file_without_the_models_options_proves_no_path_rule(tmp_path):
     weights = golden_model("post_ln")[1]["fairseq_weight"]
     for content in (weights, {"model": weights, "cfg": {"task": {"spatial_pos_max": 9}}}):
         torch.save(content, tmp_path / "best.pt")
-        with pytest.raises(ValueError, match=r"path rule.*activation_fn"):
+        with pytest.raises(ValueError, match=r"dialect=.*activation_fn.*path rule"):
             load(tmp_path / "best.pt")
 
 
@@ -185,6 +185,55 @@ def test_a_stored_model_is_protected_where_its_files_prove_its_graphs(tmp_path):
     assert load(folder).config.featurization is None
     (tmp_path / "history.json").write_text("[]")
     assert load(folder).config.featurization == load(tmp_path).config.featurization == "ogb"
+
+
+@pytest.mark.parametrize(
+    "prefix", ["", "module.", "_orig_mod.", "module._orig_mod.", "net.encoder."]
+)
+@pytest.mark.parametrize("entry", [None, "model", "state_dict", "model_state_dict"])
+@pytest.mark.parametrize("keys", ["weight", "fairseq_weight"])
+def test_a_state_dict_under_any_wrapper(tmp_path, prefix, entry, keys):
+    _, golden = golden_model("post_ln")
+    weights = {
+        prefix + key.replace("layers.0.", "layers.0._orig_mod."): value
+        for key, value in golden[keys].items()
+    }
+    torch.save({entry: weights, "epoch": 3} if entry else weights, tmp_path / "last.pt")
+    with pytest.raises(ValueError, match="without a config"):
+        load(tmp_path / "last.pt")
+    model = load(tmp_path / "last.pt", dialect="fairseq", directed_degrees=False)
+    assert_close(predict(model, golden_graphs()), golden["logits"])
+
+
+def test_weights_beside_the_model_are_not_dropped(tmp_path):
+    for other, message in (
+        (torch.nn.Linear(3, 1), r"unexpected weight other\.weight outside model\."),
+        (tiny_model(), "several models"),
+    ):
+        both = torch.nn.ModuleDict({"model": tiny_model(), "other": other})
+        torch.save(both.state_dict(), tmp_path / "both.pt")
+        with pytest.raises(ValueError, match=message):
+            load(tmp_path / "both.pt", dialect="fairseq")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "best.safetensors"])
+def test_safetensors_without_a_config_take_one_as_keywords(tmp_path, name):
+    model = tiny_model(activation_fn="relu", dialect="hf")
+    save_file(model.state_dict(), tmp_path / name)
+    with pytest.raises(ValueError, match="without a config"):
+        load(tmp_path / name)
+    assert torch.equal(predict(load(tmp_path / name, **model.config.to_dict())), predict(model))
+
+
+@pytest.mark.parametrize("activation", ["swish", "gelu_pytorch_tanh", "gelu_python"])
+def test_transformers_other_names_for_activations(tmp_path, activation):
+    model = tiny_model(dialect="hf")
+    model.save_pretrained(tmp_path)
+    cls = transformers_peer().module("modeling").GraphormerForGraphClassification
+    theirs = cls.from_pretrained(tmp_path, activation_fn=activation)
+    theirs.save_pretrained(tmp_path)
+    expected = theirs(**hf.GraphormerDataCollator(20, True)(GRAPHS)).logits
+    assert_close(predict(load(tmp_path)), expected)
 
 
 def test_a_new_head(tmp_path):

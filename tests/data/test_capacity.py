@@ -1,5 +1,6 @@
 """Batches that are filled up to a capacity."""
 
+import copy
 import dataclasses
 import itertools
 import pickle
@@ -50,14 +51,18 @@ def test_any_batch_fits_and_has_the_same_shapes(seed):
 @pytest.mark.parametrize("biased", [False, True])
 def test_spares_change_no_result_and_no_gradient(backend, biased):
     model, results = tiny_model(), []
-    graphs = [graph | {"y": [label, 1, 0]} for label, graph in enumerate(GRAPHS[:2])]
+    # The output bias's gradient is the mean of sigmoid(logit) - label. With half the labels 1, its
+    # terms cancel, and its relative error says nothing. With one in six, they cannot.
+    graphs = [graph | {"y": [label, 0, 0]} for label, graph in enumerate(GRAPHS[:2])]
     weights = torch.randn(100, 4, requires_grad=True)
-    for model.backend, capacity in ((backend, CAPACITY), ("reference", None)):
+    exact = copy.deepcopy(model).double()
+    model.backend, exact.backend = backend, "reference"
+    for one, capacity, factors in ((model, CAPACITY, weights), (exact, None, weights.double())):
         batch = gf.collate(graphs, CONFIG, capacity=capacity)
         queries, keys = batch.pair_tokens
-        bias = weights[queries] * weights[keys] if biased else None
-        out = model(batch, pair_bias=bias, labels=batch.y)
-        wanted = dict(model.named_parameters()) | ({"bias": weights} if biased else {})
+        bias = factors[queries] * factors[keys] if biased else None
+        out = one(batch, pair_bias=bias, labels=batch.y)
+        wanted = dict(one.named_parameters()) | ({"bias": factors} if biased else {})
         gradients = torch.autograd.grad(out["loss"], list(wanted.values()))
         assert out["logits"].isfinite().all()
         results.append(dict(zip(wanted, gradients, strict=True)) | {"logits": out["logits"][:2]})
@@ -68,6 +73,8 @@ def test_what_the_spares_hold():
     graphs = [graph | {"y": 0.5, "pos": np.ones((graph["num_nodes"], 3))} for graph in GRAPHS[:2]]
     plain, batch = (gf.collate(graphs, CONFIG, keep=["pos"], capacity=c) for c in (None, CAPACITY))
     assert plain.graph_mask is None and batch.graph_mask.tolist() == [True, True, False]
+    assert plain.node_mask.tolist() == [True] * 45
+    assert batch.node_mask.tolist() == [True] * 45 + [False] * (CAPACITY.nodes - 45)
     assert batch.sizes.tolist() == [6, 41, 1] and batch.y[2].isnan()
     assert batch.node_data["pos"].sum(1).tolist() == [3] * 45 + [0] * (CAPACITY.nodes - 45)
     real, spare = batch.pair_tokens.tensor_split([plain.pair_tokens.shape[1]], 1)
@@ -82,7 +89,7 @@ def test_what_the_spares_hold():
     )
 
 
-def test_nothing_stays_on_the_host():
+def test_nothing_stays_on_the_cpu():
     batch = gf.collate(GRAPHS[:2], CONFIG, capacity=CAPACITY).to("meta")
     assert all(x.is_meta for x in pytree.tree_leaves(batch))
 

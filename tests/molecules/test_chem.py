@@ -111,6 +111,12 @@ def test_every_spelling_and_record_gives_one_canonical_graph():
             np.testing.assert_equal(graph, expected, smiles)
 
 
+def test_a_canonical_smiles_that_rdkit_cannot_read_back():
+    spellings = ["CC1=[Al]C=CC=C1", "C1=CC=C(C)[Al]=C1", "[Al]1=CC=CC=C1C", "C1(C)=CC=CC=[Al]1"]
+    for smiles in spellings:
+        np.testing.assert_equal(gf.from_smiles(smiles, True), gf.from_smiles(spellings[0], True))
+
+
 def test_mirror_images_stay_apart():
     for smiles in STEREO[:1] + STEREO[2:]:
         mirrored = smiles.replace("@", "@@").replace("@@@@", "@")
