@@ -1,5 +1,6 @@
-"""Attention in the Triton kernels. They are imported on first use, since Triton may be missing."""
+"""Attention in the Triton kernels."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,9 +14,16 @@ from ..trials import TOKENS, RandomInputs
 from .definition import ATTENTION, Attention
 
 
-def _forward(inputs: Attention, save: bool) -> Sequence[Tensor]:
+@functools.cache
+def _launcher() -> Any:
+    """Imported on first use, since Triton may be missing. The cache saves microseconds per call."""
     from ...kernels.attention import launch
 
+    return launch
+
+
+def _forward(inputs: Attention, save: bool) -> Sequence[Tensor]:
+    launch = _launcher()
     q, k, v, table, layout, seed, dropout, scale = inputs
     with torch.cuda.device_of(q):
         pairs = launch.prepare(layout, table, shared=False)
@@ -26,8 +34,7 @@ def _forward(inputs: Attention, save: bool) -> Sequence[Tensor]:
 def _backward(
     inputs: Attention, outputs: Sequence[Tensor], grad_out: Tensor, needs: frozenset[str]
 ) -> dict[str, Tensor]:
-    from ...kernels.attention import launch
-
+    launch = _launcher()
     q, k, v, table, layout, seed, dropout, scale = inputs
     out, stats = outputs
     with torch.cuda.device_of(q):
@@ -64,6 +71,8 @@ def obstacle(
     drops: bool,
 ) -> str:
     """Says why the kernels cannot take these inputs, or returns ""."""
+    if backend != "auto":
+        return ""
     grad = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     pairs = first_use.pairs_variant(table, layout)
     return first_use.obstacle(backend, trial, q.device, q.dtype, *q.shape[1:], drops, grad, *pairs)
