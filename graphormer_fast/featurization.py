@@ -10,12 +10,10 @@ from typing import Any
 from .config import OGB, GraphormerConfig, featurization_name
 
 KEY = "featurization"
-OGB_CANONICAL = featurization_name(OGB, canonical=True)
-OGB_HYDROGENS = f"{OGB}-hydrogens"
+# How to make the graphs that `train` uses.
 _MAKERS = {
-    OGB: "gf.from_smiles(smiles), or gf.from_mol(mol) without added hydrogens",
-    OGB_CANONICAL: "gf.from_smiles(smiles, canonical=True) or gf.from_mol(mol, canonical=True)",
-    OGB_HYDROGENS: "gf.from_mol(Chem.AddHs(mol))",
+    OGB: "gf.from_smiles(smiles), or gf.from_mol(mol) without AddHs or Kekulize",
+    featurization_name(OGB, canonical=True): "gf.from_smiles or gf.from_mol, and canonical=True",
 }
 
 

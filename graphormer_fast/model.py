@@ -36,7 +36,7 @@ from .ops.layer.stack import run_layers
 # Lightning saves a config among its hyperparameters, and loads them with weights_only=True.
 torch.serialization.add_safe_globals([GraphormerConfig])
 
-# They have kernels on a GPU alone.
+# The modules that have kernels only on a GPU, with the functions that choose their routes.
 _ENCODINGS = (
     ("graph_node_feature", GraphNodeFeature, functional.embedding_route),
     ("graph_attn_bias", GraphAttnBias, functional.table_route),
@@ -45,7 +45,7 @@ _ENCODINGS = (
 
 class _GraphEncoder(nn.Module):
     checkpointing: dict[str, Any] | None = None
-    """If set, `checkpoint`'s options for each layer."""
+    """The options of `torch.utils.checkpoint` for each layer, or None without checkpointing."""
 
     def __init__(self, config: GraphormerConfig) -> None:
         super().__init__()
@@ -57,8 +57,8 @@ class _GraphEncoder(nn.Module):
         self.graph_attn_bias = GraphAttnBias(config)
         self.emb_layer_norm = nn.LayerNorm(width) if config.encoder_normalize_before else None
         if config.pre_layernorm:
-            # Checkpoints have it, but the reference never applies it. Frozen, it does not make
-            # DistributedDataParallel wait for a gradient.
+            # Checkpoints have this norm, but the reference never applies it. It is frozen so that
+            # DistributedDataParallel does not wait for its gradient.
             self.final_layer_norm = nn.LayerNorm(width).requires_grad_(False)
         self.layers = nn.ModuleList(
             GraphormerGraphEncoderLayer(config) for _ in range(config.num_hidden_layers)
@@ -68,8 +68,10 @@ class _GraphEncoder(nn.Module):
     def embed(
         self, batch: GraphBatch, perturb: Tensor | None, backend: str = "auto"
     ) -> tuple[Tensor, Tensor]:
+        """The first layer's input [tokens, width], and the bias table [relations, heads]."""
+
         def call(module: nn.Module, kind: type[nn.Module], *arguments: Any) -> Tensor:
-            """A user's own `forward` need not know of backends."""
+            """Passes `backend` only to our own `forward`, since a user's may not take it."""
             options = {} if other_forward(module, kind) else {"backend": backend}
             return module(*arguments, **options)
 
@@ -152,7 +154,7 @@ class _Classifier(nn.Module):
 @functools.cache
 @torch.inference_mode(False)
 def _constants(values: Any, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
-    """Made once and never freed: a CUDA graph can replay no copy from the host, and reads these."""
+    """Cached for good: a CUDA graph cannot replay a copy from the CPU, and keeps the addresses."""
     return torch.tensor(values, dtype=dtype, device=device).unbind()
 
 
@@ -204,6 +206,7 @@ class Graphormer(nn.Module):
         return self.encoder.graph_encoder(batch, perturb, True, self.backend, pair_bias)
 
     def head(self, vnode_states: Tensor) -> Tensor:
+        """The logits [graphs, num_classes] for the VNodes' states [graphs, width]."""
         out = self.classifier(self.encoder(vnode_states))
         mean, std = self.config.target_mean, self.config.target_std
         if mean is None or std is None:
@@ -238,7 +241,7 @@ class Graphormer(nn.Module):
     def gradient_checkpointing_enable(
         self, gradient_checkpointing_kwargs: dict[str, Any] | None = None
     ) -> None:
-        """In training, keeps each layer's input alone and recomputes the rest."""
+        """In training, keeps only each layer's input, and recomputes the rest."""
         options = {"use_reentrant": False} | (gradient_checkpointing_kwargs or {})
         self.encoder.graph_encoder.checkpointing = options
 
@@ -279,8 +282,8 @@ class Graphormer(nn.Module):
     ) -> "Graphormer":
         """Loads a folder, a hub id, or a file of fairseq, Lightning or `torch.save`, in eval mode.
 
-        `overrides` are config fields. `new_head=True` draws a fresh output layer for fine-tuning,
-        which another `num_classes` needs.
+        `overrides` are config fields. `new_head=True` initialises a new output layer, for
+        fine-tuning with another `num_classes`.
         """
         from .checkpoints.load import load_model
 

@@ -22,7 +22,7 @@ struct EdgeLists {
   const Index* sources;       // [edges]
   const Index* targets;       // [edges]
   const std::int32_t* types;  // [edges], or null if all edges are alike
-  Index first_position;       // what messages call graph 0
+  Index first_position;       // the number that error messages give the first graph
 };
 
 struct Arc {

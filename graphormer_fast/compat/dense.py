@@ -19,7 +19,7 @@ from ..data.graphs import (
 )
 from ..dialects import DIALECTS, DIRECT_EDGE_OFFSET, PADDING_SHIFT
 
-# No config is at hand here, so features are only held to what int32 can index.
+# The collators have no config, so a feature is only checked against what int32 can index.
 _ANY_TABLE = 2**31 - 2
 _PLAIN_INTEGERS = (np.dtype(np.int64), np.dtype(np.int32))
 
@@ -56,7 +56,7 @@ class DenseGraphs:
     spatial_pos: Array
     attn_edge_type: Array
     path_edges: Array
-    """These three are [graphs, nodes, nodes, ...]."""
+    """Like `spatial_pos` and `attn_edge_type`, padded to [graphs, nodes, nodes, ...]."""
 
 
 def dense_graphs(
@@ -69,7 +69,7 @@ def dense_graphs(
     shifted: bool,
     narrow: bool = False,
 ) -> DenseGraphs:
-    """`position` is what messages call the first graph."""
+    """Finds the paths and embedding rows. Errors number the graphs from `position` on."""
     nodes, edges = listed.node_counts, listed.edge_counts
     node_rows = C.embedding_rows(
         listed.node_feat, nodes, "node_feat", node_offset, _ANY_TABLE, position
@@ -89,7 +89,7 @@ def dense_graphs(
 def stack_graphs(
     listed: GraphList, node_offset: int, hops: int, legacy: bool = False
 ) -> dict[str, Array]:
-    """What `stack_items` gives, straight from the graphs."""
+    """The same padded arrays as `stack_items`, computed directly from raw graphs."""
     dense = dense_graphs(listed, 0, node_offset, hops, legacy=legacy, shifted=True)
     count, n, _, hops, columns = dense.path_edges.shape
     is_node = np.arange(n) < np.array(listed.node_counts)[:, None]
@@ -120,7 +120,7 @@ class Item:
 
 
 def read_item(position: int, names: Sequence[str], values: Sequence[Any]) -> Item:
-    """`names` and `values` are the host's, in the order of `Item`'s arrays."""
+    """Checks one item's arrays, given with the host's names in the order of `Item`'s fields."""
     arrays = []
     for name, value in zip(names, values, strict=True):
         if value is None:
@@ -158,7 +158,7 @@ def _stack(arrays: list[Array], shape: tuple[int, ...], shift: int) -> Array:
 
 
 def stack_items(items: list[Item], hops: int, shift: int) -> dict[str, Array]:
-    """The padded arrays, by the names of `Item`'s. `attn_bias` is not yet masked."""
+    """Pads and stacks each field of `Item`. `attn_bias` is not masked yet."""
     if not items:
         raise ValueError("the batch is empty: there must be at least one graph")
     n = max(len(item.nodes) for item in items)

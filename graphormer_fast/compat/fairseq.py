@@ -1,4 +1,4 @@
-"""microsoft/Graphormer's `preprocess_item` and `collator`, filled by C++."""
+"""microsoft/Graphormer's `preprocess_item` and `collator`, computed in C++."""
 
 import copy
 import re
@@ -152,7 +152,7 @@ def collator(
     With `on_the_fly_processing` it takes raw graphs, which is faster than `preprocess_item` on
     each. `legacy` and `float_features` are as for that function. `keep` names further per-node
     fields, which are padded with zeros. `attributes=True` gives a batch for the v1.0 branch.
-    `sizes=True` adds an entry that spares an accelerated model its waits for a GPU.
+    `sizes=True` adds the graphs' sizes, so that an accelerated model need not synchronize.
     """
     check_float_features(float_features)
     if legacy and not on_the_fly_processing:

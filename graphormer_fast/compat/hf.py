@@ -1,4 +1,4 @@
-"""transformers' `preprocess_item` and `GraphormerDataCollator`, filled by C++."""
+"""transformers' `preprocess_item` and `GraphormerDataCollator`, computed in C++."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -78,8 +78,8 @@ class GraphormerDataCollator:
     """Pads preprocessed items, or with `on_the_fly_processing` raw graphs, which is faster.
 
     `multi_hop_max_dist` caps the hop axis. The model's own value leaves its results unchanged.
-    `keep` names further per-node fields, which are padded with zeros. `sizes=True` adds an entry
-    that spares an accelerated model its waits for a GPU.
+    `keep` names further per-node fields, which are padded with zeros. `sizes=True` adds the graphs'
+    sizes, so that an accelerated model need not synchronize with the GPU.
     """
 
     # For a collator that was pickled without them.

@@ -50,7 +50,7 @@ def to_numpy(value: Any, position: int, field: str) -> Array:
 
 
 def to_integers(value: Any, position: int, field: str) -> Array:
-    """The same numbers as int64. Refuses any that this would change."""
+    """`value` as an int64 array. A number that the conversion would change is an error."""
     if type(value) is np.ndarray and value.dtype is _INT64:
         return value
     array = to_numpy(value, position, field)
@@ -88,7 +88,7 @@ def check_node_count(nodes: int, position: int, node_limit: int) -> None:
 
 
 def first_field(fields: Mapping[str, Any], names: tuple[str, ...]) -> tuple[str, Any]:
-    """The first of these names that has a value, and the value."""
+    """The name and value of the first of these fields that is not None."""
     for name in names:
         value = fields.get(name)
         if value is not None:
@@ -201,7 +201,7 @@ def default_features(rows: int) -> Array:
 
 
 def _join_features(arrays: list[Array | None], counts: list[int], field: str) -> Array:
-    """Joins all rows. A graph without rows agrees with any number of columns."""
+    """Concatenates the graphs' features. A graph without rows may have any number of columns."""
     positions = [g for g, count in enumerate(counts) if count]
     present = [array for g in positions if (array := arrays[g]) is not None]
     if not positions:
@@ -221,7 +221,7 @@ def _join_features(arrays: list[Array | None], counts: list[int], field: str) ->
 
 @dataclass
 class GraphList:
-    """Graphs end to end."""
+    """The arrays of many graphs, concatenated. `edge_index` numbers nodes within each graph."""
 
     node_counts: list[int]
     edge_counts: list[int]
@@ -234,6 +234,7 @@ class GraphList:
 
 
 def each_graph(graphs: Any) -> Iterable[Any]:
+    """The graphs of a list, a data set or a PyG `Batch`. A single graph is an error."""
     if hasattr(graphs, "to_data_list"):
         graphs = graphs.to_data_list()
     elif isinstance(graphs, Mapping | str) or hasattr(graphs, "adj") or _is_one_data(graphs):

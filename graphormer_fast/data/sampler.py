@@ -9,7 +9,7 @@ from torch.utils.data import Sampler
 
 from .graphs import check_node_count, to_integers
 
-# Tries per graph. About a third succeed, and each moves two graphs.
+# Attempted swaps per graph, under Lightning. About a third succeed, and each moves two graphs.
 _SWAPS = 6
 
 
@@ -65,8 +65,10 @@ class BudgetBatchSampler(Sampler[list[int]]):
         return SimpleNamespace(set_epoch=self._set_epoch_of_equal_length)
 
     def _set_epoch_of_equal_length(self, epoch: int) -> None:
-        """Lightning counts the batches once, and would cut a longer epoch short. So the first
-        epoch's batches swap graphs at random, wherever both stay within the budget."""
+        """Reshuffles without changing the number of batches, which Lightning counts only once.
+
+        The first epoch's batches swap graphs at random, wherever both stay within the budget.
+        """
         batches = self._draw(0)
         if self._shuffle and epoch:
             places = [(b, i) for b, batch in enumerate(batches) for i in range(len(batch))]
@@ -114,7 +116,7 @@ class BudgetBatchSampler(Sampler[list[int]]):
         return batches
 
     def _fill_last_step(self, batches: list[list[int]]) -> None:
-        """A rank without a batch would leave the others waiting for its gradients."""
+        """Moves a graph into each empty batch, or the other ranks would wait for its gradients."""
         for empty in [batch for batch in batches if not batch]:
             donor = max(batches, key=len)
             if len(donor) < 2:

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._native import C
 from ..config import OGB, featurization_name
-from ..featurization import KEY, OGB_HYDROGENS
+from ..featurization import KEY
 
 Graph = dict[str, Any]
 
@@ -25,7 +25,7 @@ _COUNTS = re.compile(
 )
 _ATOM_MAP = re.compile(r":\d+\]")
 _MOST_REWRITES = 3
-# Between them, these have every optional field of RDKit's binary format that we read.
+# Together, these molecules use every optional field of RDKit's binary format that we read.
 _PROBES = ("F/C=C/[C@H]([O-])c1cc[nH]c1.[13CH2]", "N#CC1C[S@@](=O)C1.F[P-](F)(F)(F)(F)F.[Fe+6]")
 
 
@@ -66,7 +66,7 @@ def _vocabularies() -> tuple[list[dict[Any, int]], list[dict[Any, int]]]:
 
 
 def _from_getters(mol: Any) -> Graph:
-    """Through RDKit's public interface, which takes any molecule."""
+    """The graph of any molecule, through RDKit's getters."""
     nodes, edges = mol.GetNumAtoms(), mol.GetNumBonds()
     if nodes == 0:
         raise ValueError("the molecule has no atoms")
@@ -113,7 +113,7 @@ def _from_getters(mol: Any) -> Graph:
 
 
 def _from_binary(mol: Any) -> Graph | None:
-    """Several times faster. None for a molecule with queries, atom maps or labels."""
+    """The same graph, faster, from RDKit's binary format. None with queries, maps or labels."""
     if (arrays := C.read_molecule(mol.ToBinary())) is None:
         return None
     node_feat, edge_index, edge_feat = arrays
@@ -127,7 +127,7 @@ def _from_binary(mol: Any) -> Graph | None:
 
 @functools.cache
 def _binary_format_is_known() -> bool:
-    """The format is RDKit's to change, so the installed version has to prove it."""
+    """Whether both readers agree with the installed RDKit, which may have changed its format."""
     for mol in map(rdkit_chem().MolFromSmiles, _PROBES):
         fast, general = _from_binary(mol), _from_getters(mol)
         if fast is None or not all(np.array_equal(fast[key], general[key]) for key in general):
@@ -143,8 +143,9 @@ def _features(mol: Any) -> Graph:
 
 
 def in_canonical_order(mol: Any, spelling: str = "") -> Any:
-    """The molecule as parsed from its canonical SMILES; `spelling` is the one that it came from.
+    """The molecule as parsed from its canonical SMILES.
 
+    `spelling`, the SMILES that `mol` was parsed from, saves a round if it is already canonical.
     Chirality tags and ties between paths depend on the order of the atoms and of the bonds.
     Writing once is not enough: atom maps, hydrogen atoms and a drawing's stereo marks affect the
     order, and only parsing drops them.
@@ -165,8 +166,8 @@ def in_canonical_order(mol: Any, spelling: str = "") -> Any:
 
 
 def to_graph(mol: Any, canonical: bool, spelling: str = "") -> Graph:
-    """`from_mol` for a molecule from our own parsers. Its SMILES may save a round of parsing."""
-    graph = _features(mol)  # also for its checks, which the canonical form would pass
+    """`from_mol` without its checks, for a molecule from `parse_smiles` or `parse_mol_block`."""
+    graph = _features(mol)  # always, since the canonical form would hide what this warns of
     if canonical and (ordered := in_canonical_order(mol, spelling)) is not mol:
         graph = _features(ordered)
     return graph | {KEY: featurization_name(OGB, canonical)}
@@ -185,19 +186,34 @@ def from_mol(mol: Any, canonical: bool = False) -> Graph:
     if canonical:
         _check_size(mol.GetNumAtoms(), mol.GetNumBonds() - mol.GetNumAtoms() + 1)
     graph = to_graph(mol, canonical)
-    return graph | {KEY: OGB_HYDROGENS} if not canonical and _has_added_hydrogens(mol) else graph
+    # The canonical form is parsed again, which undoes both of these edits.
+    if not canonical and _has_added_hydrogens(mol):
+        graph[KEY] += "-hydrogens"
+    if not canonical and _is_kekulized(mol, graph):
+        graph[KEY] += "-kekulized"
+    return graph
 
 
 def _has_added_hydrogens(mol: Any) -> bool:
-    """Whether it has hydrogen atoms that RDKit's parsers would not have kept, unlike deuterium."""
+    """Whether it has hydrogen atoms that RDKit's parsers would have removed, unlike deuterium."""
     if mol.GetNumHeavyAtoms() == mol.GetNumAtoms():
         return False
     with rdkit_chem().rdBase.BlockLogs():
         return bool(rdkit_chem().RemoveHs(mol, sanitize=False).GetNumAtoms() < mol.GetNumAtoms())
 
 
+def _is_kekulized(mol: Any, graph: Graph) -> bool:
+    """Whether it has no aromatic bond, although RDKit's parsers would have given it some."""
+    chem = rdkit_chem()
+    aromatic = _vocabularies()[1][0][chem.BondType.AROMATIC]
+    if aromatic in graph["edge_feat"][:, 0]:
+        return False
+    chem.SetAromaticity(copy := chem.Mol(mol))
+    return any(atom.GetIsAromatic() for atom in copy.GetAtoms())
+
+
 def _is_sanitised(mol: Any) -> bool:
-    """RDKit keeps no record of it, but only sanitising gives a carbon its hybridisation."""
+    """RDKit has no flag for this, but only sanitising gives a carbon its hybridisation."""
     atoms = map(mol.GetAtomWithIdx, range(mol.GetNumAtoms()))
     carbon = next((atom for atom in atoms if atom.GetAtomicNum() == 6), None)
     unset = carbon and carbon.GetHybridization() == rdkit_chem().HybridizationType.UNSPECIFIED

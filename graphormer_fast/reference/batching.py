@@ -14,7 +14,7 @@ from ..limits import UNREACHABLE, long_path_error, one_way_edge_error
 
 
 def _one_table(features: Any) -> NDArray[Any]:
-    """Gives each column its own 512 rows of a shared table."""
+    """Embedding rows [rows, columns]: each column has its own 512 rows of a shared table."""
     features = np.asarray(features, np.int64)
     return features + 512 * np.arange(features.shape[1]) + 1
 

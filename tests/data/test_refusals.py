@@ -22,8 +22,13 @@ def chem():
 @pytest.mark.parametrize("collate", [gf.collate, dense_batch])
 def test_a_config_takes_only_its_own_featurization(chem, collate):
     mol = chem.MolFromSmiles("OC([2H])C")
+    kekulized = [chem.MolFromSmiles("c1ccccc1N") for _ in range(2)]
+    for one, clears_flags in zip(kekulized, (False, True), strict=True):
+        chem.Kekulize(one, clears_flags)
+    plain = map(chem.MolFromSmiles, ("[H][H]", "c1ccccc1N", "O=C1C=CC(=O)C=C1"))
     graphs = {
-        "ogb": [gf.from_smiles("OCC"), gf.from_mol(mol), gf.from_mol(chem.MolFromSmiles("[H][H]"))],
+        "ogb-kekulized": list(map(gf.from_mol, kekulized)),
+        "ogb": [gf.from_smiles("OCC"), gf.from_mol(mol), *map(gf.from_mol, plain)],
         "ogb-canonical": [gf.from_smiles("OCC", True), gf.from_mol(chem.AddHs(mol), True)],
         "ogb-hydrogens": [gf.from_mol(chem.AddHs(mol))],
     }
@@ -33,8 +38,10 @@ def test_a_config_takes_only_its_own_featurization(chem, collate):
         collate(right, config)
         for name in graphs.keys() - {config.featurization}:
             for graph in graphs[name]:
-                with pytest.raises(ValueError, match=f"graph 1: it was made as '{name}'.*gf.from_"):
+                with pytest.raises(ValueError, match=f"graph 1: it was made as '{name}'"):
                     collate([right[0], graph], config)
+    for one in kekulized:
+        np.testing.assert_equal(gf.from_mol(one, True), gf.from_smiles("c1ccccc1N", True))
     collate([graph for some in graphs.values() for graph in some], tiny_config())
 
 
