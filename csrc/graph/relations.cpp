@@ -82,23 +82,22 @@ class StepCache {
  public:
   // Slot 0 is for an edge past the last hop, and slot t + 1 for type t. kVNode means unknown.
   std::int32_t find(std::int32_t relation, std::int32_t slot) const {
-    return relation < rows_ && slot < kSlots ? next_[relation * kSlots + slot]
-                                             : RelationTrie::kVNode;
+    return covers(relation, slot) ? next_[slot * kPitch + relation] : RelationTrie::kVNode;
   }
 
   void add(std::int32_t relation, std::int32_t slot, std::int32_t next) {
-    if (relation >= kRelations || slot >= kSlots || next > UINT16_MAX) return;
-    if (relation >= rows_) {
-      rows_ = std::min(4 * (relation + 64), kRelations);
-      next_.resize(rows_ * kSlots);
-    }
-    next_[relation * kSlots + slot] = static_cast<std::uint16_t>(next);
+    if (!covers(relation, slot) || next > UINT16_MAX) return;
+    next_[slot * kPitch + relation] = static_cast<std::uint16_t>(next);
   }
 
  private:
-  static constexpr std::int32_t kRelations = 1 << 12, kSlots = 16;
-  std::int32_t rows_ = 0;
-  std::vector<std::uint16_t> next_;
+  // Stored slot by slot, because a few slots get nearly all lookups and then fit in the L1 cache.
+  // The pitch keeps their first entries out of one cache set.
+  static constexpr std::int32_t kRelations = 1 << 12, kSlots = 16, kPitch = kRelations + 160;
+  static bool covers(std::int32_t relation, std::int32_t slot) {
+    return relation < kRelations && slot < kSlots;
+  }
+  std::vector<std::uint16_t> next_ = std::vector<std::uint16_t>(kSlots * kPitch);
 };
 
 template <bool legacy>

@@ -70,7 +70,7 @@ def collate(
         _check_undirected(listed)
 
     sizes = np.array(listed.node_counts, np.int64) + 1
-    vnode_tokens = np.cumsum(sizes) - sizes
+    vnode_tokens = sizes.cumsum() - sizes
     is_node = np.ones(len(node_rows) + len(sizes), bool)
     is_node[vnode_tokens] = False
     incoming, outgoing = native.degrees()
@@ -92,7 +92,7 @@ def collate(
     batch = GraphBatch(
         layout=PairLayout.of(tensor(sizes), tensor(ids)),
         vnode_tokens=tensor(vnode_tokens),
-        node_tokens=tensor(np.flatnonzero(is_node)),
+        node_tokens=tensor(is_node.nonzero()[0]),
         relation_distance=tensor(distance),
         y=None if y is None else tensor(y),
         node_data={name: join_node_field(listed, name) for name in keep},
@@ -167,6 +167,8 @@ def _degree_rows(degrees: Array, table: str, config: GraphormerConfig, sizes: Ar
 
 
 def _check_distances(distance: Array, ids: Array, sizes: Array, config: GraphormerConfig) -> None:
+    if config.num_spatial > UNREACHABLE + PADDING_SHIFT:
+        return
     too_far = distance + PADDING_SHIFT >= config.num_spatial
     if too_far.any():
         relation = int(np.argmax(too_far))
