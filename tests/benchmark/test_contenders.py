@@ -55,7 +55,7 @@ size = 3
 def my_kernel(tmp_path, monkeypatch):
     """The manual's example and some faulty variants, in the current folder."""
     page = (ROOT / "docs" / "benchmark.md").read_text(encoding="utf-8")
-    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    (example,) = re.findall(r"```python\n(# my_kernel.*?)```", page, re.DOTALL)
     (tmp_path / "my_kernel.py").write_text(example + FAULTS)
     (tmp_path / "broken.py").write_text("def attend(:")
     monkeypatch.chdir(tmp_path)

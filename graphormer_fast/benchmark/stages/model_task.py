@@ -20,7 +20,7 @@ from ..workloads import Graph, Workload
 
 _CHECKED_GRAPHS = 8
 # Above this many nodes, the dense reference takes too much memory and time.
-_MOST_DENSE_NODES = 512
+_MOST_DENSE_NODES = 256
 
 Collate = Callable[[list[Graph]], Any]
 
