@@ -24,7 +24,8 @@ def main() -> None:
     print(f"{len(graphs)} molecules. The ratios are to the real tokens and pairs.")
     print("batch size\tcapacities\ttokens\tpairs\tbatches that take each")
     for size in args.batch_sizes:
-        batches = [gf.collate(shuffled[i : i + size], config) for i in range(0, len(graphs), size)]
+        epoch = [shuffled[i : i + size] for i in range(0, len(graphs), size)]
+        batches = [gf.collate(some, config) for some in epoch]
         real = np.sum([(batch.num_tokens, len(batch.relation_ids)) for batch in batches], 0)
 
         def show(name: object, shapes: list[tuple[int, int]], uses: object = "") -> None:
@@ -35,7 +36,7 @@ def main() -> None:
         show("padded", [(count * side, count * side**2) for count, side in sides])
         for steps in args.steps:
             ladder = gf.Capacity.ladder(graphs, config, size, steps)
-            taken = [next(c for c in ladder if not c.shortfall(batch)) for batch in batches]
+            taken = [gf.collate(some, config, capacity=ladder).capacity for some in epoch]
             uses = [taken.count(capacity) for capacity in ladder]
             show(steps, [(c.graphs + c.nodes, c.pairs) for c in taken], uses)
 
