@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 
-MAX_HEAD_DIM = 128
+MAX_HEAD_DIM = 256
 NODE_LIMIT = 16384
 # The distance of a pair without a path.
 UNREACHABLE = 510

@@ -23,7 +23,7 @@ from .reference.compare import error_ratio, relative_error
 
 Results = dict[str, Tensor]
 
-RESULTS = ("out", "grad_q", "grad_k", "grad_v", "grad_table")
+FACTORS = ("score_factor", "weight_factor")
 PARITY_TOLERANCE = 1e-5
 # Below this, fp32 errors reflect the order of a sum, not a fault.
 FP32_NOISE = PARITY_TOLERANCE / 5
@@ -33,23 +33,26 @@ _FROZEN_TOLERANCES = {"fp32": PARITY_TOLERANCE, "bf16": 2e-2, "int8": 6e-2}
 @dataclass
 class Problem:
     operands: list[Tensor]
-    """q, k, v and the table."""
+    """q, k, v, the table, and then the factors that `factors` names."""
     grad_out: Tensor
     ids: Tensor
     sizes: Tensor
     dropout_p: float = 0.0
+    factors: Sequence[str] = ()
+
+    def _named(self, operands: list[Tensor]) -> dict[str, Any]:
+        return dict(zip(("q", "k", "v", "table", *self.factors), operands, strict=True))
 
     def gradients_of(self, out: Tensor, operands: list[Tensor]) -> dict[str, Tensor]:
-        wanted = {name: x for name, x in zip(RESULTS[1:], operands, strict=True) if x.requires_grad}
+        wanted = {f"grad_{name}": x for name, x in self._named(operands).items() if x.requires_grad}
         found = torch.autograd.grad(out, list(wanted.values()), self.grad_out.to(out.dtype))
         return {"out": out.detach(), **dict(zip(wanted, found, strict=True))}
 
     def fused(self, backend: str) -> dict[str, Tensor]:
         torch.manual_seed(0)
-        q, k, v, table = self.operands
-        out = attend(
-            q, k, v, table, PairLayout.of(self.sizes, self.ids), self.dropout_p, None, backend
-        )
+        options = {"dropout_p": self.dropout_p, "scale": None, "backend": backend}
+        layout = PairLayout.of(self.sizes, self.ids)
+        out = attend(**self._named(self.operands), layout=layout, **options)
         return self.gradients_of(out, self.operands)
 
     def plain(self, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -57,9 +60,8 @@ class Problem:
         torch.manual_seed(0)
         seed = draw_seed(self.ids.device) if self.dropout_p else None
         operands = [x.detach().to(dtype).requires_grad_(x.requires_grad) for x in self.operands]
-        q, k, v, table = operands
-        scale = q.shape[2] ** -0.5
-        out = packed_attention(q, k, v, table, self.ids, self.sizes, seed, self.dropout_p, scale)
+        options = {"seed": seed, "dropout_p": self.dropout_p, "scale": operands[0].shape[2] ** -0.5}
+        out = packed_attention(**self._named(operands) | options, ids=self.ids, sizes=self.sizes)
         return self.gradients_of(out, operands)
 
 
@@ -71,6 +73,7 @@ def random_problem(
     device: str | torch.device = "cpu",
     dropout_p: float = 0.0,
     relations: int = 23,
+    factors: Sequence[str] = (),
 ) -> Problem:
     """Random attention inputs. Relation 0 is masked, and covers one whole row of each graph and the
     first half of another."""
@@ -83,12 +86,14 @@ def random_problem(
     *qkv, grad_out = torch.randn(4, sum(sizes), heads, head_dim, generator=generator)
     table = torch.randn(relations, heads, generator=generator)
     table[0] = float("-inf")
+    scales = torch.randn(len(factors), relations, heads, generator=generator)
     return Problem(
-        [x.to(device, dtype).requires_grad_() for x in (*qkv, table)],
+        [x.to(device, dtype).requires_grad_() for x in (*qkv, table, *scales)],
         grad_out.to(device, dtype),
         ids.to(torch.uint16 if relations <= 2**16 else torch.int32).to(device),
         torch.tensor(sizes),
         dropout_p,
+        factors,
     )
 
 

@@ -34,19 +34,36 @@ bool has_keys_in_lanes(Index heads, Index dim, Index size) {
   return fill <= 0.5 || dim > (size > 200 ? even / 2 : even);
 }
 
-// Chooses the kernel for a problem's shape, and gives the problem a table in that kernel's layout.
+// Calls copy(from, to) for the table and each factor, and points the problem at the copies, which
+// have `size` floats each and start as zeros.
+template <class Copy>
+std::vector<float> copy_tables(Attention& problem, Index size, const Copy& copy) {
+  std::vector<float> copies(size * (1 + !!problem.score_factor + !!problem.weight_factor));
+  float* to = copies.data();
+  for (const float** table : {&problem.table, &problem.score_factor, &problem.weight_factor}) {
+    if (!*table) continue;
+    copy(*table, to);
+    *table = to;
+    to += size;
+  }
+  return copies;
+}
+
+// Chooses the kernel for a problem's shape, and gives the problem its tables in that kernel's
+// layout.
 class Kernel {
  public:
   Kernel(Attention& problem, Team& team) {
     Index pairs = 0;
     for (Index g = 0; g < problem.graphs; ++g) pairs += problem.sizes[g] * problem.sizes[g];
+    const bool has_factors = problem.score_factor || problem.weight_factor;
     if (has_keys_in_lanes(problem.heads, problem.dim, pairs / std::max<Index>(problem.tokens, 1))) {
-      passes = kernels_for<AttentionKernels>(active_isa()).keys;
+      passes = kernels_for<AttentionKernels>(active_isa()).keys[has_factors];
       transpose_table(problem, team);
     } else {
       const bool paired = pairs_queries(problem.heads, active_isa().lanes);
       const Isa& isa = paired ? active_isa() : isa_for(problem.heads);
-      passes = kernels_for<AttentionKernels>(isa).heads;
+      passes = kernels_for<AttentionKernels>(isa).heads[has_factors];
       task_heads = paired ? problem.heads : isa.lanes;
       if (!paired) table_ = widen_table(problem);
     }
@@ -61,16 +78,16 @@ class Kernel {
   void transpose_table(Attention& problem, Team& team) {
     const Index relations = problem.relations, pitch = problem.table_pitch;
     if (pitch == 1 || 4 * relations > problem.pairs) return;
-    table_.resize(relations * problem.heads);
-    constexpr Index kChunk = 4096;
-    team.run(ceil_div(relations, kChunk), [&](Index chunk) {
-      for (Index head = 0; head < problem.heads; ++head) {
-        for (Index r = chunk * kChunk; r < std::min(relations, (chunk + 1) * kChunk); ++r) {
-          table_[head * relations + r] = problem.table[r * pitch + head];
+    table_ = copy_tables(problem, relations * problem.heads, [&](const float* from, float* to) {
+      constexpr Index kChunk = 4096;
+      team.run(ceil_div(relations, kChunk), [&](Index chunk) {
+        for (Index head = 0; head < problem.heads; ++head) {
+          for (Index r = chunk * kChunk; r < std::min(relations, (chunk + 1) * kChunk); ++r) {
+            to[head * relations + r] = from[r * pitch + head];
+          }
         }
-      }
+      });
     });
-    problem.table = table_.data();
     problem.table_pitch = 1;
     problem.head_pitch = relations;
   }
@@ -142,19 +159,22 @@ std::vector<AttentionTask> split_rows(const std::vector<AttentionTask>& graphs, 
   return tasks;
 }
 
-// Accumulators for the table's gradient: a [relations, lanes] block per shard and group of heads.
+// Accumulators for one table's gradient: a [relations, lanes] block per shard and group of heads.
 // With distinct ids no two pairs write one row, so the shards share a block. That block is the
 // result itself, unless single heads would cause false sharing in it.
 class TableSums {
  public:
-  TableSums(const Attention& problem, const AttentionGradients& gradients, Index lanes,
-            Index shards)
+  using Member = float* AttentionGradients::*;
+
+  TableSums(const Attention& problem, const AttentionGradients& gradients, Member table,
+            Index lanes, Index shards)
       : relations_(problem.relations),
         heads_(problem.heads),
         lanes_(lanes),
         groups_(ceil_div(heads_, lanes)),
         copies_(gradients.distinct_ids ? 1 : shards),
-        result_(gradients.table),
+        table_(table),
+        result_(gradients.*table),
         in_place_(gradients.distinct_ids && heads_ % lanes == 0 && (lanes > 1 || heads_ == 1)) {
     if (result_ && !in_place_) sums_.resize(copies_ * groups_ * relations_ * lanes_);
   }
@@ -168,7 +188,7 @@ class TableSums {
 
   void attach(Index shard, Index group, AttentionGradients& gradients) {
     if (!result_) return;
-    gradients.table = in_place_ ? result_ + group * lanes_ : block(shard % copies_, group);
+    gradients.*table_ = in_place_ ? result_ + group * lanes_ : block(shard % copies_, group);
     gradients.table_pitch = in_place_ ? heads_ : lanes_;
   }
 
@@ -202,6 +222,7 @@ class TableSums {
   }
 
   Index relations_, heads_, lanes_, groups_, copies_;
+  Member table_;
   float* result_;
   bool in_place_;
   std::vector<float> sums_;
@@ -241,11 +262,11 @@ std::vector<float> widen_table(Attention& problem) {
   const Index lanes = isa_for(problem.heads).lanes;
   const Index pitch = ceil_div(problem.heads, lanes) * lanes;
   if (problem.table_pitch >= pitch) return {};
-  std::vector<float> wide(problem.relations * pitch);
-  for (Index r = 0; r < problem.relations; ++r) {
-    std::copy_n(problem.table + r * problem.table_pitch, problem.heads, &wide[r * pitch]);
-  }
-  problem.table = wide.data();
+  auto wide = copy_tables(problem, problem.relations * pitch, [&](const float* from, float* to) {
+    for (Index r = 0; r < problem.relations; ++r) {
+      std::copy_n(from + r * problem.table_pitch, problem.heads, to + r * pitch);
+    }
+  });
   problem.table_pitch = pitch;
   return wide;
 }
@@ -297,8 +318,9 @@ void attention_backward(Attention problem, const AttentionGradients& gradients, 
   // shard for one group of heads. All shards' tables together are at most about as large as two
   // dense biases.
   Index shard_count = team.size() / std::gcd<Index>(team.size(), groups);
-  if (gradients.table && !gradients.distinct_ids) {
-    const Index rows = std::max<Index>(2 * problem.pairs, 1 << 20);
+  const Index tables = !!gradients.table + !!gradients.score_factor + !!gradients.weight_factor;
+  if (tables && !gradients.distinct_ids) {
+    const Index rows = std::max<Index>(2 * problem.pairs, 1 << 20) / tables;
     shard_count = std::clamp<Index>(rows / std::max<Index>(problem.relations, 1), 1, shard_count);
   }
   const std::vector<AttentionTask> tasks = split_rows(graphs, shard_count, shard_count == 1);
@@ -318,13 +340,18 @@ void attention_backward(Attention problem, const AttentionGradients& gradients, 
     if (tasks[t].row_begin > 0) partial[t].resize(2 * tasks[t].size * width);
   }
 
-  TableSums sums(problem, gradients, kernel.task_heads, shard_count);
-  sums.clear(team);
+  const auto sums_of = [&](TableSums::Member table) {
+    return TableSums(problem, gradients, table, kernel.task_heads, shard_count);
+  };
+  TableSums all_sums[] = {sums_of(&AttentionGradients::table),
+                          sums_of(&AttentionGradients::score_factor),
+                          sums_of(&AttentionGradients::weight_factor)};
+  for (TableSums& sums : all_sums) sums.clear(team);
   team.run(shard_count * groups, [&](Index unit) {
     const Index shard = unit / groups, group = unit % groups;
     const std::vector<Index>& mine = shards[shard];
     AttentionGradients own = gradients;
-    sums.attach(shard, group, own);
+    for (TableSums& sums : all_sums) sums.attach(shard, group, own);
     for (std::size_t i = 0; i < mine.size(); ++i) {
       AttentionTask task = tasks[mine[i]], next = tasks[mine[(i + 1) % mine.size()]];
       task.first_head = next.first_head = group * kernel.task_heads;
@@ -333,7 +360,7 @@ void attention_backward(Attention problem, const AttentionGradients& gradients, 
       kernel.passes.backward(problem, own, task, team);
     }
   });
-  sums.finish(team);
+  for (TableSums& sums : all_sums) sums.finish(team);
 
   for (std::size_t t = 0; t < tasks.size(); ++t) {
     if (partial[t].empty()) continue;

@@ -1,4 +1,5 @@
-// softmax(scale q.k + table[id]) v over packed graphs, and its gradients.
+// dropout(softmax(scale q.k score_factor[id] + table[id]) weight_factor[id]) v over packed graphs,
+// and its gradients.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +11,7 @@
 
 namespace gf {
 
-constexpr Index kMaxHeadDim = 128;
+constexpr Index kMaxHeadDim = 256;
 
 // A [tokens, heads, dim] tensor whose tokens are contiguous and lie `stride` floats apart.
 template <class T>
@@ -43,15 +44,18 @@ struct Attention {
   Dropout dropout;
 
   Index head_pitch = 1;  // from head to head in the table, which the passes may transpose
+
+  // Laid out as the table is. Null stands for ones.
+  const float *score_factor = nullptr, *weight_factor = nullptr;
 };
 
 struct AttentionGradients {
   Rows<const float> out;
-  Rows<float> q, k, v;  // all null if only the table needs a gradient
-  float* table;         // null if it needs none
+  Rows<float> q, k, v;                          // all null if none of them needs a gradient
+  float *table, *score_factor, *weight_factor;  // each null if it needs none
   Index table_pitch;
-  float*
-      partial;  // if set, a task's [2, size, heads, dim] share of the k and v gradients goes here
+  // If set, a task's [2, size, heads, dim] share of the k and v gradients goes here.
+  float* partial;
   bool distinct_ids;  // no two pairs share an id
 };
 
@@ -74,7 +78,7 @@ void select_attention_kernel(const std::string& name);
 // Pairs after the last graph's are allowed, and never read.
 void check_sizes(const Attention& problem);
 
-// The kernels load whole vectors of heads, so a table with fewer columns is copied with padding,
+// The kernels load whole vectors of heads, so tables with fewer columns are copied with padding,
 // and the problem then points into the returned copy. Both passes call this themselves.
 std::vector<float> widen_table(Attention& problem);
 

@@ -31,9 +31,10 @@ struct AttentionKernel {
   void (*backward)(const Attention&, const AttentionGradients&, const AttentionTask&, Team&);
 };
 
-// The two attention kernels, named after what their vector lanes hold.
+// The two attention kernels, named after what their vector lanes hold. Each is compiled without
+// and with support for factors.
 struct AttentionKernels {
-  AttentionKernel heads, keys;
+  AttentionKernel heads[2], keys[2];
 };
 
 }  // namespace gf

@@ -37,15 +37,24 @@ def _check(q: Tensor, table: Tensor, ids: Tensor, sizes: Tensor) -> None:
         raise ValueError(f"relation_ids reach outside the table's {len(table)} rows")
 
 
-def _weights(q: Tensor, k: Tensor, bias: Tensor) -> Tensor:
-    """Softmax weights [graphs, heads, n, n], from q and k [graphs, n, heads, dim] and a bias
-    [graphs, n, n, heads]. A query whose keys are all masked gets zeros."""
-    scores = torch.einsum("gihd,gjhd->ghij", q, k) + bias.permute(0, 3, 1, 2)
+def softmax_weights(
+    q: Tensor, k: Tensor, bias: Tensor, score_factor: Tensor | None = None
+) -> Tensor:
+    """Softmax weights [graphs, heads, n, n], from q and k [graphs, n, heads, dim], with a bias and
+    a factor of the weights' shape. A query whose keys are all masked gets zeros."""
+    products = torch.einsum("gihd,gjhd->ghij", q, k)
+    scores = (products if score_factor is None else products * score_factor) + bias
     nothing_visible = (scores == float("-inf")).all(-1, keepdim=True)
     return scores.masked_fill(nothing_visible, 0).softmax(-1).masked_fill(nothing_visible, 0)
 
 
-def _mix(weights: Tensor, v: Tensor) -> Tensor:
+def look_up(table: Tensor, ids: Tensor) -> Tensor:
+    """[graphs, heads, n, n], from a table [relations, heads] and ids [graphs, n, n]."""
+    return F.embedding(ids, table).permute(0, 3, 1, 2)
+
+
+def weighted_sums(weights: Tensor, v: Tensor) -> Tensor:
+    """`weights` is [graphs, heads, n, n]; v and the result are [graphs, n, heads, dim]."""
     return torch.einsum("ghij,gjhd->gihd", weights.to(v.dtype), v)
 
 
@@ -55,7 +64,7 @@ def pair_weights(q: Tensor, k: Tensor, table: Tensor, ids: Tensor, sizes: Tensor
     _check(q, table, ids, sizes)
     parts = []
     for tokens, pairs in _equal_sized(sizes, q.device):
-        weights = _weights(q[tokens], k[tokens], F.embedding(ids[pairs], table))
+        weights = softmax_weights(q[tokens], k[tokens], look_up(table, ids[pairs]))
         parts.append((pairs, weights.permute(0, 2, 3, 1)))
     return _in_order(parts)
 
@@ -64,7 +73,7 @@ def mix_values(weights: Tensor, v: Tensor, sizes: Tensor) -> Tensor:
     """The weighted sums of v, [tokens, heads, dim], for the weights from `pair_weights`."""
     return _in_order(
         [
-            (tokens, _mix(weights[pairs].permute(0, 3, 1, 2), v[tokens]))
+            (tokens, weighted_sums(weights[pairs].permute(0, 3, 1, 2), v[tokens]))
             for tokens, pairs in _equal_sized(sizes, v.device)
         ]
     )
@@ -80,16 +89,24 @@ def packed_attention(
     seed: Tensor | None,
     dropout_p: float,
     scale: float,
+    score_factor: Tensor | None = None,
+    weight_factor: Tensor | None = None,
 ) -> Tensor:
+    """q, k, v and the result are [tokens, heads, dim]. The table and the factors are
+    [relations, heads], and `ids` [pairs] names each pair's row in them."""
     ids = ids.long()
     _check(q, table, ids, sizes)
     heads = torch.arange(q.shape[1], device=q.device)[:, None, None]
     parts = []
     for tokens, pairs in _equal_sized(sizes, q.device):
-        weights = _weights(q[tokens] * scale, k[tokens], F.embedding(ids[pairs], table))
+        rows = ids[pairs]
+        factor = None if score_factor is None else look_up(score_factor, rows)
+        weights = softmax_weights(q[tokens] * scale, k[tokens], look_up(table, rows), factor)
+        if weight_factor is not None:
+            weights = weights * look_up(weight_factor, rows)
         if seed is not None:
             keys = torch.arange(tokens.shape[1], device=q.device)
             factors = dropout_factors(seed, tokens[:, None, :, None], heads, keys, dropout_p)
             weights = weights * factors.to(weights.dtype)
-        parts.append((tokens, _mix(weights, v[tokens])))
+        parts.append((tokens, weighted_sums(weights, v[tokens])))
     return _in_order(parts) if parts else v * 0

@@ -10,7 +10,17 @@ import triton.language as tl
 
 from ..common import cast, dot, keep_mask, loop_bound
 from .forward import UNALIGNED, VARYING
-from .tiles import TILE, biased_scores, key_indices, load_rows, load_tile, pair_tile, store_rows
+from .tiles import (
+    TILE,
+    find_relations,
+    key_indices,
+    load_biases,
+    load_rows,
+    load_tile,
+    pair_tile,
+    store_rows,
+    times_factor,
+)
 
 
 @triton.jit
@@ -50,6 +60,8 @@ def _block_gradients(
     first_key: tl.tensor,
     graph: tl.tuple,
     biases: tl.tuple,
+    score_factor: tl.tensor,
+    weight_factor: tl.tensor,
     seed: tl.tensor,
     scalars: tl.tuple,
     d_pairs: tl.tensor,
@@ -57,32 +69,46 @@ def _block_gradients(
     DIAGONAL: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
-    """For one block of pairs: the gradients of the scores, which are also stored in `d_pairs`, and
-    the attention weights after dropout."""
+    """For one block of pairs: the gradients of scale * q.k, and the weights that multiply v. The
+    pairs' shares of the tables' gradients go to `d_pairs`."""
     queries, grad_outs, row_max, inverse_sum, delta = loaded
     token, size, first_pair, pitch, head = graph
     threshold, keep_scale, scale = scalars
     rows, keys = first_row + tl.arange(0, TILE), key_indices(first_key, pitch)
     corner = first_pair + pitch.to(tl.int64) * first_row + first_key
     offsets, inside = pair_tile(size - first_row, size - first_key, pitch)
-    scores = biased_scores(queries, k_tile, biases, corner, offsets, inside, scale, PRECISION)
+    ids, table, relations, relation_stride = biases
+    found = find_relations(ids + corner + offsets, inside, relations, relation_stride)
+    products = dot(queries, tl.trans(k_tile), None, PRECISION) * scale
+    scores = times_factor(products, score_factor, found) + load_biases(table, found)
     weights = tl.exp(scores - row_max[:, None]) * inverse_sum[:, None]
     dropped = weights
     if seed is not None:
         dropped = tl.where(
             keep_mask(seed, token + rows, head, keys, threshold), dropped * keep_scale, 0.0
         )
-    products = dropped * dot(grad_outs, tl.trans(v_tile), None, PRECISION)
+    grad_weight_factor = dropped * dot(grad_outs, tl.trans(v_tile), None, PRECISION)
+    shares = times_factor(grad_weight_factor, weight_factor, found)
     if DIAGONAL:
         # If the block holds the whole row, this delta is free of the rounding in `out`.
-        delta = tl.where(size > TILE, delta, tl.sum(products, 1))
-    grad_scores = cast(products - weights * delta[:, None], queries.dtype)
+        delta = tl.where(size > TILE, delta, tl.sum(shares, 1))
+    grad_scores = shares - weights * delta[:, None]
     if d_pairs is not None:
-        window_start, window_size = window
+        window_start, window_size, table_step = window
         shift = (corner - window_start).to(tl.int32)
         inside &= (shift + offsets).to(tl.uint32) < tl.cast(window_size, tl.uint32)
-        tl.store(d_pairs + shift + offsets, grad_scores, inside)
-    return grad_scores, cast(dropped, queries.dtype)
+        d_pairs += shift
+        tl.store(d_pairs + offsets, cast(grad_scores, queries.dtype), inside)
+        if score_factor is not None:
+            d_pairs += table_step
+            tl.store(d_pairs + offsets, cast(grad_scores * products, queries.dtype), inside)
+        if weight_factor is not None:
+            d_pairs += table_step
+            tl.store(d_pairs + offsets, cast(grad_weight_factor, queries.dtype), inside)
+    return (
+        cast(times_factor(grad_scores, score_factor, found), queries.dtype),
+        cast(times_factor(dropped, weight_factor, found), queries.dtype),
+    )
 
 
 @triton.jit(
@@ -97,6 +123,8 @@ def attention_backward(
     tiles: tl.tensor,
     ids: tl.tensor,
     table: tl.tensor,
+    score_factor: tl.tensor,
+    weight_factor: tl.tensor,
     relations: tl.int32,
     relation_stride: tl.int32,
     head_stride: tl.int64,
@@ -116,9 +144,9 @@ def attention_backward(
     WIDTH: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """`grad_qkv` is [tokens, 3, heads, dim]. `d_pairs` is [heads, window_size], and receives the
-    gradients of the scores for a window of pairs. With it, only tiles that overlap the window run.
-    """
+    """`grad_qkv` is [tokens, 3, heads, dim]. `d_pairs` is [tables, heads, window_size]. For a
+    window of pairs, it receives their shares of the gradients of the table and then of each given
+    factor. With it, only tiles that overlap the window run."""
     head = tl.program_id(0) % HEADS
     token, size, start, pair, pitch = load_tile(tiles, tl.program_id(0) // HEADS)
     idle = size == 0
@@ -133,8 +161,15 @@ def attention_backward(
     v += source
     sources = q + source, stride, out + own, grad_out + own, stats + token * (2 * HEADS) + head
     graph = token, size, pair - start.to(tl.int64) * pitch, pitch, head
-    biases = ids, table + head.to(tl.int64) * head_stride, relations, relation_stride
-    scalars, window = (threshold, keep_scale, scale), (window_start, window_size)
+    column = head.to(tl.int64) * head_stride
+    table += column
+    if score_factor is not None:
+        score_factor += column
+    if weight_factor is not None:
+        weight_factor += column
+    biases = ids, table, relations, relation_stride
+    scalars = threshold, keep_scale, scale
+    window = window_start, window_size, tl.cast(window_size, tl.int64) * HEADS
 
     # In fp32, this tile's rows would spill if they stayed in registers over a loop. So each step
     # reads them again, from `start` in a form that the compiler cannot move out of the loop.
@@ -151,8 +186,8 @@ def attention_backward(
         other_k = load_rows(k, stride, first, size, DIM, WIDTH)
         other_v = load_rows(v, stride, first, size, DIM, WIDTH)
         grad_row, _ = _block_gradients(
-            own_rows, other_k, other_v, start, first, graph, biases, seed, scalars,
-            d_pairs, window, False, PRECISION,
+            own_rows, other_k, other_v, start, first, graph, biases, score_factor, weight_factor,
+            seed, scalars, d_pairs, window, False, PRECISION,
         )  # fmt: skip
         if grad_qkv is not None:
             grad_queries = dot(grad_row, other_k, grad_queries, PRECISION)
@@ -160,8 +195,8 @@ def attention_backward(
     k_tile = load_rows(k, stride, start, size, DIM, WIDTH)
     v_tile = load_rows(v, stride, start, size, DIM, WIDTH)
     grad_scores, dropped = _block_gradients(
-        loaded, k_tile, v_tile, start, start, graph, biases, seed, scalars,
-        d_pairs, window, True, PRECISION,
+        loaded, k_tile, v_tile, start, start, graph, biases, score_factor, weight_factor,
+        seed, scalars, d_pairs, window, True, PRECISION,
     )  # fmt: skip
     if grad_qkv is not None:
         grad_qkv += (token * (3 * HEADS) + head) * DIM
@@ -177,8 +212,8 @@ def attention_backward(
                 own_k = load_rows(k, stride, again, size, DIM, WIDTH)
                 own_v = load_rows(v, stride, again, size, DIM, WIDTH)
             grad_column, dropped_column = _block_gradients(
-                others, own_k, own_v, first, start, graph, biases, seed, scalars,
-                None, window, False, PRECISION,
+                others, own_k, own_v, first, start, graph, biases, score_factor, weight_factor,
+                seed, scalars, None, window, False, PRECISION,
             )  # fmt: skip
             grad_keys = dot(tl.trans(grad_column), others[0], grad_keys, PRECISION)
             grad_values = dot(tl.trans(dropped_column), others[1], grad_values, PRECISION)

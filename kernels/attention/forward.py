@@ -4,14 +4,24 @@ import triton
 import triton.language as tl
 
 from ..common import cast, dot, keep_mask, loop_bound
-from .tiles import TILE, biased_scores, key_indices, load_rows, load_tile, pair_tile, store_rows
+from .tiles import (
+    TILE,
+    find_relations,
+    key_indices,
+    load_biases,
+    load_rows,
+    load_tile,
+    pair_tile,
+    store_rows,
+    times_factor,
+)
 
 # A finite floor under the running maximum makes every masked weight exp(-inf), never exp(NaN).
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 # These arguments differ between batches or layers, and must not cause a recompilation.
 VARYING = ["relations", "relation_stride", "head_stride", "threshold"]
-UNALIGNED = ["ids", "table", "seed"]
+UNALIGNED = ["ids", "table", "score_factor", "weight_factor", "seed"]
 
 
 @triton.jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=UNALIGNED)
@@ -23,6 +33,8 @@ def attention_forward(
     tiles: tl.tensor,
     ids: tl.tensor,
     table: tl.tensor,
+    score_factor: tl.tensor,
+    weight_factor: tl.tensor,
     relations: tl.int32,
     relation_stride: tl.int32,
     head_stride: tl.int64,
@@ -38,13 +50,19 @@ def attention_forward(
     PRECISION: tl.constexpr,
 ) -> None:
     """q, k, v and `out` are [tokens, heads, dim], and `stride` is the token stride of q, k and v.
-    `stats` is [tokens, 2, heads]: each row's largest score, and the inverse of its softmax sum."""
+    `stats` is [tokens, 2, heads]: each row's largest score, and the inverse of its softmax sum.
+    The factors have the table's strides. Each may be None, which compiles its code away."""
     head = tl.program_id(0) % HEADS
     token, size, start, pair, pitch = load_tile(tiles, tl.program_id(0) // HEADS)
     if size == 0:
         return
     source = token * stride + head * DIM
-    biases = ids, table + head.to(tl.int64) * head_stride, relations, relation_stride
+    column = head.to(tl.int64) * head_stride
+    table += column
+    if score_factor is not None:
+        score_factor += column
+    if weight_factor is not None:
+        weight_factor += column
     rows = start + tl.arange(0, TILE)
     queries = load_rows(q + source, stride, start, size, DIM, WIDTH)
 
@@ -56,14 +74,15 @@ def attention_forward(
         k_tile = load_rows(k + source, stride, first_key, size, DIM, WIDTH)
         v_tile = load_rows(v + source, stride, first_key, size, DIM, WIDTH)
         offsets, inside = pair_tile(size - start, size - first_key, pitch)
-        scores = biased_scores(
-            queries, k_tile, biases, pair + first_key, offsets, inside, scale, PRECISION
-        )
+        found = find_relations(ids + pair + first_key + offsets, inside, relations, relation_stride)
+        products = dot(queries, tl.trans(k_tile), None, PRECISION) * scale
+        scores = times_factor(products, score_factor, found) + load_biases(table, found)
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         weights = tl.exp(scores - new_max[:, None])
         decay = tl.exp(row_max - new_max)
         row_max = new_max
         row_sum = row_sum * decay + tl.sum(weights, 1)
+        weights = times_factor(weights, weight_factor, found)
         if seed is not None:
             weights = tl.where(keep_mask(seed, token + rows, head, keys, threshold), weights, 0.0)
         sums = dot(cast(weights, v_tile.dtype), v_tile, sums * decay[:, None], PRECISION)

@@ -33,18 +33,29 @@ class Pairs(NamedTuple):
     table: Tensor
     """[relations, heads], in row-major or column-major order."""
     distinct: bool
+    factors: tuple[Tensor | None, Tensor | None]
+    """The score factor and the weight factor, each None or with the table's shape and strides."""
 
 
-def prepare(layout: PairLayout, table: Tensor, shared: bool = True) -> Pairs:
-    """Makes the table column-major, since a program reads the biases of one head.
+def prepare(
+    layout: PairLayout,
+    table: Tensor,
+    shared: bool = True,
+    score_factor: Tensor | None = None,
+    weight_factor: Tensor | None = None,
+) -> Pairs:
+    """Makes the table and the factors column-major, since a program reads the values of one head.
 
     A small table that is not `shared` by several layers is not worth that launch, and stays as it
     is.
     """
-    as_it_is = not shared and table.numel() <= _SMALL_TABLE and table.is_contiguous()
-    if not as_it_is and table.stride(0) != 1:
-        table = table.T.contiguous().T
-    return Pairs(layout.ids.contiguous(), layout.tiles, table, layout.distinct)
+    by_rows = not shared and table.numel() <= _SMALL_TABLE and table.is_contiguous()
+
+    def ordered(x: Any) -> Any:
+        return None if x is None else x.contiguous() if by_rows else x.T.contiguous().T
+
+    factors = ordered(score_factor), ordered(weight_factor)
+    return Pairs(layout.ids.contiguous(), layout.tiles, ordered(table), layout.distinct, factors)
 
 
 @functools.cache
@@ -76,13 +87,13 @@ def _arguments(
 ) -> tuple[tuple[int], tuple[Any, ...], dict[str, Any]]:
     """The grid, the leading arguments of both kernels, and their compile-time arguments."""
     (_, heads, dim), dtype = q.shape, q.dtype
-    ids, plan, table, _ = pairs
+    ids, plan, table, _, factors = pairs
     # q, k and v may be strided slices of one fused projection.
     strides = q.stride()
     stride = strides[0]
     if not (stride, dim, 1) == strides == k.stride() == v.stride() or stride > _LONGEST_STRIDE:
         q, k, v, stride = q.contiguous(), k.contiguous(), v.contiguous(), heads * dim
-    biases = (plan, ids, table, table.shape[0], *table.stride())
+    biases = (plan, ids, table, *factors, table.shape[0], *table.stride())
     return (
         ((plan.shape[0] - 1) * heads,),
         (q, k, v, stride, *biases, seed, *options.dropout_arguments(dropout_p), scale),
@@ -118,22 +129,22 @@ class BiasGradient:
 
     Each layer's gradients of the scores go to a buffer, and all are summed by relation at the end.
     If they would exceed `MAX_BUFFERED_SCORES`, they are summed more often: at worst once for each
-    layer and window of pairs.
+    layer and window of pairs. The heads of each factor are further columns after the table's.
     """
 
     def __init__(self, pairs: Pairs, dtype: torch.dtype, layers: int) -> None:
         table, count = pairs.table, len(pairs.ids)
-        heads = table.shape[1]
-        window = min(count, WINDOW_PAIRS, WINDOW_SCORES // heads)
+        columns = table.shape[1] * (1 + sum(factor is not None for factor in pairs.factors))
+        window = min(count, WINDOW_PAIRS, WINDOW_SCORES // columns)
         window = max(-(-window // BLOCK), 1) * BLOCK
-        slots = min(layers, MAX_BUFFERED_SCORES // (heads * window)) if count <= window else 1
+        slots = min(layers, MAX_BUFFERED_SCORES // (columns * window)) if count <= window else 1
         self._pairs = pairs
-        self._scores = table.new_empty((max(slots, 1), heads, window), dtype=dtype)
+        self._scores = table.new_empty((max(slots, 1), columns, window), dtype=dtype)
         self._buffered = 0
-        self._grad_table = table.new_zeros(table.shape, dtype=torch.float32)
+        self._grad_table = table.new_zeros((len(table), columns), dtype=torch.float32)
 
     def windows(self) -> Iterator[tuple[Tensor, int, int]]:
-        """For one layer: each [heads, window] buffer to fill, with its first pair and its size."""
+        """For one layer: each [columns, window] buffer to fill, its first pair and its size."""
         slots, _, window = self._scores.shape
         for start in range(0, len(self._pairs.ids), window):
             yield self._scores[self._buffered], start, window
@@ -142,17 +153,17 @@ class BiasGradient:
                 self._reduce(start)
 
     def result(self) -> Tensor:
-        """The table's gradient: [relations, heads], in fp32."""
+        """The gradients, side by side: [relations, columns], in fp32."""
         if self._buffered:
             self._reduce(0)
         return self._grad_table
 
     def _reduce(self, start: int) -> None:
         pairs, scores = self._pairs, self._scores
-        slots, heads, window = scores.shape
+        slots, columns, window = scores.shape
         ids = pairs.ids[start : start + window]
         # One layer's values are only transposed, so keep their dtype if a row fills whole sectors.
-        keeps_dtype = slots == 1 and heads * scores.element_size() % _SECTOR_BYTES == 0
+        keeps_dtype = slots == 1 and columns * scores.element_size() % _SECTOR_BYTES == 0
         dtype = scores.dtype if keeps_dtype and not pairs.distinct else torch.float32
         rows = rows_of_pairs(scores, self._buffered, pairs.tiles, start, len(ids), dtype)
         self._buffered = 0

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ... import layout
-from ..common import cast, dot
+from ..common import cast
 
 TILE = tl.constexpr(layout.TILE)
 _FIELDS = tl.constexpr(layout.FIELDS)
@@ -70,23 +70,28 @@ def key_indices(first: tl.tensor, pitch: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def biased_scores(
-    q: tl.tensor,
-    k: tl.tensor,
-    biases: tl.tuple,
-    corner: tl.tensor,
-    offsets: tl.tensor,
-    inside: tl.tensor,
-    scale: tl.tensor,
-    PRECISION: tl.constexpr,
-) -> tl.tensor:
-    """[TILE, TILE]: scale * q @ k^T + bias, and -inf where no pair exists.
+def find_relations(
+    ids: tl.tensor, inside: tl.tensor, relations: tl.tensor, relation_stride: tl.tensor
+) -> tl.tuple:
+    """For [TILE, TILE] pointers to ids: the offset of each pair's row in a table, whether the table
+    has that row, and whether the pair exists."""
+    found = tl.load(ids, inside, 0).to(tl.int32)
+    return found * relation_stride, found.to(tl.uint32) < tl.cast(relations, tl.uint32), inside
 
-    The table pointer in `biases` is already offset to the head. An id outside the table is not
-    followed, and makes its row of the result NaN.
-    """
-    ids, table, relations, relation_stride = biases
-    found = tl.load(ids + corner + offsets, inside, 0).to(tl.int32)
-    known = found.to(tl.uint32) < tl.cast(relations, tl.uint32)
-    bias = tl.load(table + found * relation_stride, known, float("nan")).to(tl.float32)
-    return dot(q, tl.trans(k), None, PRECISION) * scale + tl.where(inside, bias, float("-inf"))
+
+@triton.jit
+def times_factor(x: tl.tensor, factor: tl.tensor, found: tl.tuple) -> tl.tensor:
+    """[TILE, TILE]: x times each pair's value in one head's `factor`, which may be None."""
+    if factor is not None:
+        offsets, known, inside = found
+        x *= tl.load(factor + offsets, known & inside, 0.0).to(tl.float32)
+    return x
+
+
+@triton.jit
+def load_biases(table: tl.tensor, found: tl.tuple) -> tl.tensor:
+    """[TILE, TILE]: each pair's value in one head's `table`, and -inf where no pair exists. An id
+    outside the table is not followed, and makes its row of the result NaN."""
+    offsets, known, inside = found
+    bias = tl.load(table + offsets, known, float("nan")).to(tl.float32)
+    return tl.where(inside, bias, float("-inf"))

@@ -58,33 +58,39 @@ double dropout_factor(std::uint32_t token, std::uint32_t head, std::uint32_t key
   return mix(stream + key * kStep) >> 1 >= static_cast<std::uint32_t>(p * 0x1p31) ? 1 / (1 - p) : 0;
 }
 
-void test_attention(Index n, Index heads, Index dim, double p) {
+void test_attention(Index n, Index heads, Index dim, double p, bool has_factors) {
   const Index width = heads * dim, count = n * width, relations = 9;
   const Floats q = random_floats(count), k = random_floats(count), v = random_floats(count);
   const Floats grad_out = random_floats(count);
   Floats table = random_floats(relations * heads), stats(2 * n * heads), grad_table(table.size());
   Floats out(count), grad_q(count), grad_k(count), grad_v(count);
+  const auto factor = [&] {
+    return has_factors ? random_floats(table.size()) : Floats(table.size(), 1);
+  };
+  const Floats a = factor(), c = factor();
+  Floats grad_a(table.size()), grad_c(table.size());
   std::fill_n(table.begin(), heads, -INFINITY);
   std::vector<std::uint16_t> ids(n * n);
   for (Index pair = 0; pair < n * n; ++pair) ids[pair] = pair % n ? generator() % relations : 1;
-  const gf::Attention problem{n,
-                              heads,
-                              dim,
-                              {q.data(), width},
-                              {k.data(), width},
-                              {v.data(), width},
-                              {out.data(), width},
-                              stats.data(),
-                              relations,
-                              table.data(),
-                              heads,
-                              1,
-                              &n,
-                              n * n,
-                              ids.data(),
-                              false,
-                              0.25f,
-                              {p, 0}};
+  gf::Attention problem{n,
+                        heads,
+                        dim,
+                        {q.data(), width},
+                        {k.data(), width},
+                        {v.data(), width},
+                        {out.data(), width},
+                        stats.data(),
+                        relations,
+                        table.data(),
+                        heads,
+                        1,
+                        &n,
+                        n * n,
+                        ids.data(),
+                        false,
+                        0.25f,
+                        {p, 0}};
+  if (has_factors) problem.score_factor = a.data(), problem.weight_factor = c.data();
   gf::attention_forward(problem, team);
   gf::attention_backward(problem,
                          {{grad_out.data(), width},
@@ -92,35 +98,41 @@ void test_attention(Index n, Index heads, Index dim, double p) {
                           {grad_k.data(), width},
                           {grad_v.data(), width},
                           grad_table.data(),
+                          grad_a.data(),
+                          grad_c.data(),
                           heads,
                           nullptr,
                           false},
                          team);
 
   Doubles true_out(count), true_q(count), true_k(count), true_v(count), true_table(table.size());
+  Doubles true_a(table.size()), true_c(table.size());
   for (Index row = 0; row < n * heads; ++row) {
     const Index i = row / heads, h = row % heads, at = row * dim;
-    Doubles weights(n), grad_weights(n);
+    Doubles products(n), weights(n), grad_weights(n);
     double total = 0, delta = 0;
     for (Index j = 0; j < n; ++j) {
-      double score = table[ids[i * n + j] * heads + h];
+      const Index r = ids[i * n + j] * heads + h;
       for (Index d = 0; d < dim; ++d) {
-        score += 0.25 * q[at + d] * k[j * width + h * dim + d];
+        products[j] += 0.25 * q[at + d] * k[j * width + h * dim + d];
         grad_weights[j] +=
             dropout_factor(i, h, j, p) * grad_out[at + d] * v[j * width + h * dim + d];
       }
-      total += weights[j] = std::exp(score);
-      delta += weights[j] * grad_weights[j];
+      total += weights[j] = std::exp(products[j] * a[r] + table[r]);
+      delta += weights[j] * c[r] * grad_weights[j];
     }
     for (Index j = 0; j < n; ++j) {
-      const double kept = weights[j] / total * dropout_factor(i, h, j, p);
-      const double grad_score = weights[j] / total * (grad_weights[j] - delta / total);
-      true_table[ids[i * n + j] * heads + h] += grad_score;
+      const Index r = ids[i * n + j] * heads + h;
+      const double kept = weights[j] / total * c[r] * dropout_factor(i, h, j, p);
+      const double grad_score = weights[j] / total * (c[r] * grad_weights[j] - delta / total);
+      true_table[r] += grad_score;
+      true_a[r] += grad_score * products[j];
+      true_c[r] += weights[j] / total * grad_weights[j];
       for (Index d = 0, key = j * width + h * dim; d < dim; ++d, ++key) {
         true_out[at + d] += kept * v[key];
         true_v[key] += kept * grad_out[at + d];
-        true_q[at + d] += 0.25 * grad_score * k[key];
-        true_k[key] += 0.25 * grad_score * q[at + d];
+        true_q[at + d] += 0.25 * a[r] * grad_score * k[key];
+        true_k[key] += 0.25 * a[r] * grad_score * q[at + d];
       }
     }
   }
@@ -129,6 +141,9 @@ void test_attention(Index n, Index heads, Index dim, double p) {
   compare("grad_k", grad_k, true_k, 2e-6);
   compare("grad_v", grad_v, true_v, 2e-6);
   compare("grad_table", grad_table, true_table, 2e-6);
+  if (!has_factors) return;
+  compare("grad_score_factor", grad_a, true_a, 2e-6);
+  compare("grad_weight_factor", grad_c, true_c, 2e-6);
 }
 
 void test_paths(Index n) {
@@ -295,12 +310,13 @@ int main() {
     for (const Index n : {2, 13, 43, 110}) {
       for (const char* kernel : {"heads", "keys"}) {
         gf::select_attention_kernel(kernel);
-        test_attention(n, 8, 10, 0);
-        test_attention(n, 17, 24, 0.25);
-        test_attention(n, 3, 3, 0.25);
+        test_attention(n, 8, 10, 0, false);
+        test_attention(n, 8, 10, 0.25, true);
+        test_attention(n, 17, 24, 0.25, false);
+        test_attention(n, 3, 3, 0.25, true);
       }
       gf::select_attention_kernel("");
-      test_attention(2 * n, 1, 70, 0.25);
+      test_attention(2 * n, 1, 70, 0.25, false);
       test_paths(n);
       test_rowwise(n);
       test_linear(n, gf::Format::kFp32, 2e-6);

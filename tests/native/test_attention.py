@@ -7,7 +7,7 @@ import graphormer_fast as gf
 from graphormer_fast._native import C
 from graphormer_fast.layout import PairLayout
 from graphormer_fast.ops.attention.op import attend
-from graphormer_fast.selfcheck import FP32_NOISE, error_ratios, random_problem
+from graphormer_fast.selfcheck import FACTORS, FP32_NOISE, error_ratios, random_problem
 
 pytestmark = pytest.mark.usefixtures("poisoned_buffers", "attention_kernel")
 
@@ -20,7 +20,7 @@ def assert_exact(problem):
 
 @pytest.mark.parametrize("p", [0.0, 0.3])
 @pytest.mark.parametrize(
-    "heads, dim", [(1, 1), (3, 2), (5, 7), (8, 10), (17, 3), (32, 16), (32, 24), (16, 32), (2, 128)]
+    "heads, dim", [(1, 1), (3, 2), (5, 7), (8, 10), (17, 3), (32, 16), (32, 24), (16, 32), (2, 256)]
 )
 def test_shapes(isa, heads, dim, p):
     assert_exact(random_problem([1, 2, 3, 4, 5, 13, 44, 50], heads, dim, dropout_p=p))
@@ -45,8 +45,21 @@ def test_block_edges_of_paired_queries(set_threads, threads, dim):
     assert_exact(random_problem([23, 24, 25, 64, 65, 193], 8, dim, dropout_p=0.1))
 
 
+@pytest.mark.parametrize("factors", [FACTORS[:1], FACTORS[1:], FACTORS])
+@pytest.mark.parametrize("heads, dim, p", [(8, 10, 0.2), (17, 3, 0.0), (1, 40, 0.2)])
+def test_factors(isa, heads, dim, p, factors):
+    assert_exact(random_problem([1, 2, 13, 44, 50], heads, dim, dropout_p=p, factors=factors))
+
+
+@pytest.mark.parametrize("threads, relations", [(1, 23), (3, 70_000)])
+def test_factors_at_block_edges(isa, set_threads, threads, relations):
+    set_threads(threads)
+    options = {"dropout_p": 0.1, "relations": relations, "factors": FACTORS}
+    assert_exact(random_problem([33, 43, 49, 193], 8, 3, **options))
+
+
 def test_every_head_dim():
-    for dim in range(1, 129):
+    for dim in (*range(1, 130), 200, 255, 256):
         assert_exact(random_problem([19], 16, dim))
 
 
@@ -124,9 +137,9 @@ def test_wide_ids(isa):
     assert_exact(random_problem([30, 70], 8, 4, relations=70_000))
 
 
-@pytest.mark.parametrize("wanted", [[3], [0, 1, 2], [1], [2, 3]])
+@pytest.mark.parametrize("wanted", [[3], [0, 1, 2], [1], [2, 3], [4], [0, 5]])
 def test_some_gradients_only(isa, wanted):
-    problem = random_problem([5, 60], 8, 10, dropout_p=0.1)
+    problem = random_problem([5, 60], 8, 10, dropout_p=0.1, factors=FACTORS * (max(wanted) > 3))
     for index, operand in enumerate(problem.operands):
         operand.requires_grad_(index in wanted)
     assert len(assert_exact(problem)) == 1 + len(wanted)
@@ -141,8 +154,10 @@ def test_strided_inputs(isa):
     assert_exact(problem)
 
 
-def test_a_fully_masked_row_gives_zeros(isa):
-    found = random_problem([70], 8, 10).fused("cpu")
+@pytest.mark.parametrize("factors", [(), FACTORS])
+def test_masked_rows_and_relations_give_zeros(isa, factors):
+    found = random_problem([70], 8, 10, factors=factors).fused("cpu")
+    assert not any(found[f"grad_{name}"][0].any() for name in ("table", *factors))
     assert not found["out"][1].any() and not found["grad_q"][1].any()
     assert all(x.isfinite().all() for x in found.values())
 

@@ -140,20 +140,32 @@ def test_dense_arrays(data, n, hops, columns):
     data=st.data(),
     sizes=st.lists(st.integers(0, 60) | st.just(200), min_size=1, max_size=3),
     heads=small,
-    dim=small | st.integers(1, 128),
+    dim=small | st.integers(1, 256),
 )
 def test_attention(attention_kernel, data, sizes, heads, dim):
     heads = min(heads, 400 // dim)
     tokens, pairs = sum(sizes), sum(n * n for n in sizes)
     ids = (np.arange(pairs) % 5).astype(data.draw(st.sampled_from([np.uint16, np.int32])))
     q, k, v, out, grad_out, *grad_qkv = (floats(tokens, heads, dim) for _ in range(8))
-    shared = q, k, v, floats(5, heads), ids, np.array(sizes), out, floats(tokens, 2, heads)
+    factors = [floats(5, heads) if data.draw(st.booleans()) else None for _ in range(2)]
+    grad_tables = [floats(5, heads) if data.draw(st.booleans()) else None for _ in range(3)]
+    shared = (
+        q,
+        k,
+        v,
+        floats(5, heads),
+        *factors,
+        ids,
+        np.array(sizes),
+        out,
+        floats(tokens, 2, heads),
+    )
     settings = 0.5, data.draw(st.sampled_from([0.0, 0.5, 1.0])), 7
     C.attention_forward(*shared, *settings, 2)
     assert np.isfinite(out).all()
     call_both_ways(data, C.attention_forward, *shared, *settings)
     call_both_ways(
-        data, C.attention_backward, *shared, grad_out, grad_qkv, floats(5, heads), False, *settings
+        data, C.attention_backward, *shared, grad_out, grad_qkv, *grad_tables, False, *settings
     )
 
 

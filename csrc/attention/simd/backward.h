@@ -43,17 +43,6 @@ void softmax_gradient(const RowState& row, const Dropout& dropout, Index key, In
   for (Index j = 0; kWholeRow && j < keys; ++j) gradients[j] -= undropped[j] * delta;
 }
 
-// Adds one row's score gradients to their relations' rows in the table. Of each vector, only the
-// leading V is used.
-template <class V, class Id>
-GF_INLINE void add_to_table(const Id* ids, Index keys, const float* gradients, float* table,
-                            Index pitch) {
-  for (Index j = 0; j < keys; ++j) {
-    float* row = table + ids[j] * pitch;
-    store(row, load<V>(row) + load<V>(gradients + j * kLanes));
-  }
-}
-
 // sums[i, d] += sum over k of a(i, k) * b[k, d], where `first` says that sums is still unset.
 GF_INLINE void accumulate(bool first, Index rows, Index dim, Index depth, const Operand& a,
                           const Vec* b, Vec* sums) {
@@ -64,13 +53,15 @@ GF_INLINE void accumulate(bool first, Index rows, Index dim, Index depth, const 
   }
 }
 
-// gradients.table starts at the task's heads.
-inline void attention_backward(const Attention& problem, const AttentionGradients& gradients,
-                               const AttentionTask& task, Team& team) {
+// The tables' gradients start at the task's heads.
+template <bool kFactors>
+void attention_backward(const Attention& problem, const AttentionGradients& gradients,
+                        const AttentionTask& task, Team& team) {
   const HeadGroup group(problem, task);
   const Index n = task.size, dim = problem.dim;
   const Index panel_size = std::min(group.lines_for(n), kBackwardPanel) * dim;
-  const Scratch scratch(sizeof(Vec) * (4 * n * dim + 3 * panel_size));
+  constexpr Index kSaved = kFactors ? kBackwardStrip * kBackwardKeys : 0;
+  const Scratch scratch(sizeof(Vec) * (4 * n * dim + 3 * panel_size + 2 * kSaved));
   Vec* const k = static_cast<Vec*>(scratch.data());
   Vec* const v = k + n * dim;
   Vec* const grad_k = v + n * dim;
@@ -78,11 +69,15 @@ inline void attention_backward(const Attention& problem, const AttentionGradient
   Vec* const q = grad_v + n * dim;
   Vec* const grad_out = q + panel_size;
   Vec* const grad_q = grad_out + panel_size;
+  // What the factors multiply, which their own gradients need.
+  Vec* const products = grad_q + panel_size;
+  Vec* const grad_weights = products + kSaved;
   Vec weights[kBackwardStrip * kBackwardKeys], grad_scores[kBackwardStrip * kBackwardKeys];
   RowState states[kBackwardPanel];
   const Index key_step = even_block(n, kBackwardKeys, kTileColumns);
   const bool whole_rows = n <= kBackwardKeys;
   const bool wants_qkv = gradients.q.data != nullptr;
+  const bool scales_weights = kFactors && problem.weight_factor;
   Lookahead lookahead(problem, task.next, kLanes,
                       {problem.k, problem.v, problem.q, gradients.out, gradients.q.read(),
                        gradients.k.read(), gradients.v.read()},
@@ -113,9 +108,14 @@ inline void attention_backward(const Attention& problem, const AttentionGradient
         const Index count = std::min(strip_step, lines - strip);
         const Index row = panel + group.rows_in(strip), at_row = strip * dim, at_key = key * dim;
         const PairBlock block{row, std::min(group.rows_in(count), end - row), key, keys};
-        biased_scores(problem, task, group, block, q + at_row, k + at_key, weights);
+        const PairLines pairs{problem, task, group, block};
+        biased_scores<kFactors>(pairs, q + at_row, k + at_key, products, weights);
         multiply_by_rows(count, keys, dim, grad_out + at_row, v + at_key, PlusNothing{},
-                         grad_scores);
+                         scales_weights ? grad_weights : grad_scores);
+        if (scales_weights) {
+          apply_factor(pairs, problem.weight_factor, floats_of(grad_weights),
+                       floats_of(grad_scores));
+        }
         for (Index r = 0; r < count; ++r) {
           lookahead.advance();
           const auto step = [&](auto drops) GF_LAMBDA {
@@ -127,19 +127,9 @@ inline void attention_backward(const Attention& problem, const AttentionGradient
           };
           problem.dropout.active ? step(std::true_type{}) : step(std::false_type{});
         }
-        if (float* const table = gradients.table) {
-          block.with_ids(
-              problem, task, [&, pitch = gradients.table_pitch](const auto* ids) GF_LAMBDA {
-                for (Index r = 0; r < block.rows; ++r, ids += n) {
-                  if (group.paired()) {
-                    add_to_table<Half>(ids, keys, half_of(grad_scores[r / 2 * keys], r % 2), table,
-                                       pitch);
-                  } else {
-                    add_to_table<Vec>(ids, keys, half_of(grad_scores[r * keys], 0), table, pitch);
-                  }
-                }
-              });
-        }
+        tables_backward<kFactors>(pairs, problem, gradients, floats_of(weights),
+                                  floats_of(grad_scores), floats_of(products),
+                                  floats_of(grad_weights));
         if (!wants_qkv) continue;
         const bool first_rows = row == task.row_begin;
         accumulate(first_rows, keys, dim, count, {weights, 1, keys}, grad_out + at_row,

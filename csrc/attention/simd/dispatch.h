@@ -15,7 +15,9 @@ template <>
 const gf::AttentionKernels& gf::compiled<gf::AttentionKernels, GF_LANES>() {
   namespace own = GF_NAMESPACE;
   static constexpr AttentionKernels kKernels{
-      {own::attention_forward, own::attention_backward},
-      {own::keys::attention_forward, own::keys::attention_backward}};
+      {{own::attention_forward<false>, own::attention_backward<false>},
+       {own::attention_forward<true>, own::attention_backward<true>}},
+      {{own::keys::attention_forward<false>, own::keys::attention_backward<false>},
+       {own::keys::attention_forward<true>, own::keys::attention_backward<true>}}};
   return kKernels;
 }

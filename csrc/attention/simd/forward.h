@@ -38,7 +38,8 @@ GF_INLINE Vec softmax_step(Vec* scores, Index keys, bool first, Vec& row_max, Ve
   return decay;
 }
 
-inline void attention_forward(const Attention& problem, const AttentionTask& task, Team& team) {
+template <bool kFactors>
+void attention_forward(const Attention& problem, const AttentionTask& task, Team& team) {
   const Index n = task.size, dim = problem.dim;
   const HeadGroup group(problem, task);
   const Scratch scratch(sizeof(Vec) * 2 * (n + kForwardPanel) * dim);
@@ -74,7 +75,8 @@ inline void attention_forward(const Attention& problem, const AttentionTask& tas
         const Index count = std::min(kForwardStrip, lines - strip);
         const Index row = panel + group.rows_in(strip);
         const PairBlock block{row, std::min(group.rows_in(count), end - row), key, keys};
-        biased_scores(problem, task, group, block, q + strip * dim, k + key * dim, scores);
+        const PairLines pairs{problem, task, group, block};
+        biased_scores<kFactors>(pairs, q + strip * dim, k + key * dim, scores, scores);
         for (Index r = 0, at = strip; r < count; ++r, ++at) {
           lookahead.advance();
           const Bits counters = streams[at] + static_cast<std::uint32_t>(key) * kCounterStep;
@@ -84,6 +86,9 @@ inline void attention_forward(const Attention& problem, const AttentionTask& tas
                                                         problem.dropout.threshold);
           };
           decay[r] = problem.dropout.active ? step(std::true_type{}) : step(std::false_type{});
+        }
+        if (kFactors && problem.weight_factor) {
+          apply_factor(pairs, problem.weight_factor, floats_of(scores), floats_of(scores));
         }
         Vec* const sums = out + strip * dim;
         const Operand weights{scores, keys, 1}, values{v + key * dim, 1, dim};

@@ -1,6 +1,7 @@
 // The biased scores of a block of pairs, the same in both passes.
 #pragma once
 
+#include "factors.h"
 #include "layout.h"
 #include "matmul.h"
 
@@ -56,19 +57,80 @@ GF_INLINE void prefetch_next_ids(const Id* ids, Index size, const PairBlock& blo
   }
 }
 
-// scores[line * block.keys + j], from the block's own scaled queries and keys.
-inline void biased_scores(const Attention& problem, const AttentionTask& task,
-                          const HeadGroup& group, const PairBlock& block, const Vec* q,
-                          const Vec* k, Vec* scores) {
+GF_INLINE float* floats_of(Vec* vectors) { return reinterpret_cast<float*>(vectors); }
+
+// A block of pairs whose values lie at [line * block.keys + j]. See factors.h.
+struct PairLines {
+  const Attention& problem;
+  const AttentionTask& task;
+  const HeadGroup& group;
+  PairBlock block;
+
+  template <class Step>
+  GF_INLINE void for_each(const Step& step) const {
+    const Index n = task.size, head = task.first_head, pitch = problem.table_pitch;
+    const Index rows = block.rows, keys = block.keys;
+    const bool paired = group.paired();
+    block.with_ids(problem, task, [&](const auto* ids) GF_LAMBDA {
+      for (Index r = 0, at = 0; r < rows; r += 1 + paired) {
+        const auto *const low = ids + r * n, *const high = r + 1 < rows ? low + n : low;
+        for (Index j = 0; j < keys; ++j, at += kLanes) {
+          const Index first = low[j] * pitch + head, second = paired ? high[j] * pitch : 0;
+          step(at, [&](const float* table, float) GF_LAMBDA {
+            return paired ? load_halves(table + first, table + second) : load(table + first);
+          });
+        }
+      }
+    });
+  }
+
+  // `table` starts at the task's heads.
+  GF_INLINE void add_to_table(const float* values, float* table, Index pitch) const {
+    const Index n = task.size, rows = block.rows, keys = block.keys;
+    block.with_ids(problem, task, [&](const auto* ids) GF_LAMBDA {
+      for (Index r = 0; r < rows; ++r, ids += n) {
+        if (group.paired()) {
+          add_row<Half>(ids, keys, values + r / 2 * keys * kLanes + r % 2 * kHalf, table, pitch);
+        } else {
+          add_row<Vec>(ids, keys, values + r * keys * kLanes, table, pitch);
+        }
+      }
+    });
+  }
+
+  // Of each vector of values, only the leading V is used.
+  template <class V, class Id>
+  static GF_INLINE void add_row(const Id* ids, Index keys, const float* values, float* table,
+                                Index pitch) {
+    for (Index j = 0; j < keys; ++j) {
+      float* row = table + ids[j] * pitch;
+      store(row, load<V>(row) + load<V>(values + j * kLanes));
+    }
+  }
+};
+
+// The scores, from the block's own scaled queries and keys. With a score factor, their dot products
+// go to `products`, which may be `scores` itself.
+template <bool kFactors>
+void biased_scores(const PairLines& pairs, const Vec* q, const Vec* k, Vec* products, Vec* scores) {
+  const Attention& problem = pairs.problem;
+  const AttentionTask& task = pairs.task;
+  const PairBlock& block = pairs.block;
+  const Index lines = pairs.group.lines_for(block.rows);
+  if (kFactors && problem.score_factor) {
+    multiply_by_rows(lines, block.keys, problem.dim, q, k, PlusNothing{}, products);
+    return scale_and_bias(pairs, problem.score_factor, problem.table, floats_of(products),
+                          floats_of(scores));
+  }
   block.with_ids(problem, task, [&](const auto* ids) GF_LAMBDA {
     using Id = std::decay_t<decltype(*ids)>;
     const auto add = [&](const auto& bias) GF_LAMBDA {
-      multiply_by_rows(group.lines_for(block.rows), block.keys, problem.dim, q, k, bias, scores);
+      multiply_by_rows(lines, block.keys, problem.dim, q, k, bias, scores);
     };
     prefetch_next_ids(ids, task.size, block);
     const PlusTable<Id> bias{ids, task.size, problem.table + task.first_head, problem.table_pitch};
     if constexpr (pairs_queries(kHalf, kLanes)) {
-      if (group.paired()) return add(PlusTableInPairs<Id>{bias, block.rows - 1});
+      if (pairs.group.paired()) return add(PlusTableInPairs<Id>{bias, block.rows - 1});
     }
     add(bias);
   });

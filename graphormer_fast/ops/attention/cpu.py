@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._native import C
 from ..arrays import array, dropout_options, empty
-from .definition import ATTENTION, Attention
+from .definition import ATTENTION, TABLES, Attention
 
 
 def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -28,6 +28,8 @@ def _arguments(inputs: Attention) -> dict[str, Any]:
         "k": _rows(inputs.k),
         "v": _rows(inputs.v),
         "table": array(inputs.table),
+        "score_factor": array(inputs.score_factor),
+        "weight_factor": array(inputs.weight_factor),
         "ids": inputs.layout.ids.contiguous().numpy(),
         "sizes": inputs.layout.sizes.numpy(),
         "scale": inputs.scale,
@@ -45,19 +47,18 @@ def _forward(inputs: Attention, save: bool) -> list[Tensor]:
 def _backward(
     inputs: Attention, outputs: Sequence[Tensor], grad_out: Tensor, needs: frozenset[str]
 ) -> dict[str, Tensor]:
-    found = {name: empty(inputs.q) for name in "qkv"} if needs - {"table"} else {}
-    grad_table = empty(inputs.table) if "table" in needs else None
+    needs_qkv = not needs.isdisjoint("qkv")
+    found = {name: empty(getattr(inputs, name)) for name in needs.union("qkv" * needs_qkv)}
     C.attention_backward(
         out=_rows(outputs[0]),
         stats=array(outputs[1]),
         grad_out=_rows(grad_out),
-        grad_qkv=[found[name].numpy() for name in "qkv"] if found else None,
-        grad_table=array(grad_table),
+        grad_qkv=[found[name].numpy() for name in "qkv"] if needs_qkv else None,
+        **{f"grad_{name}": array(found.get(name)) for name in TABLES},
         distinct_ids=inputs.layout.distinct,
         **_arguments(inputs),
     )
-    found = {name: _as(gradient, inputs.q.dtype) for name, gradient in found.items()}
-    return found if grad_table is None else found | {"table": _as(grad_table, inputs.table.dtype)}
+    return {name: _as(gradient, getattr(inputs, name).dtype) for name, gradient in found.items()}
 
 
 ATTENTION.register("cpu", _forward, _backward)

@@ -19,11 +19,19 @@ class Attention(NamedTuple):
     seed: Tensor | None
     dropout: float
     scale: float
+    score_factor: Tensor | None = None
+    weight_factor: Tensor | None = None
+
+
+# The inputs that are [relations, heads].
+TABLES = ("table", "score_factor", "weight_factor")
 
 
 def _reference(i: Attention) -> Tensor:
-    ids, sizes = i.layout.ids, i.layout.sizes
-    return packed_attention(i.q, i.k, i.v, i.table, ids, sizes, i.seed, i.dropout, i.scale)
+    q, k, v, table, layout, seed, dropout, scale, score_factor, weight_factor = i
+    return packed_attention(
+        q, k, v, table, layout.ids, layout.sizes, seed, dropout, scale, score_factor, weight_factor
+    )
 
 
 def _shapes(inputs: Attention, save: bool) -> list[Tensor]:

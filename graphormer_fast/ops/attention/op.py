@@ -20,14 +20,18 @@ def draw_seed(device: torch.device, *shape: int) -> Tensor:
     return torch.randint(2**62, shape, dtype=torch.int64, device=device)
 
 
+def _check_floats(name: str, x: Tensor, device: torch.device | None, owner: str) -> None:
+    if not isinstance(x, Tensor) or not x.dtype.is_floating_point:
+        found = x.dtype if isinstance(x, Tensor) else type(x).__name__
+        raise TypeError(f"{name} must be a floating-point tensor, not {found}")
+    if x.device != device:
+        raise ValueError(f"{name} is on {x.device}, but {owner} is on {device}")
+
+
 def check_operands(axes: str, q: Tensor, k: Tensor, v: Tensor, name: str, bias: Tensor) -> None:
     device = getattr(q, "device", None)
     for label, x in (("q", q), ("k", k), ("v", v), (name, bias)):
-        if not isinstance(x, Tensor) or not x.dtype.is_floating_point:
-            found = x.dtype if isinstance(x, Tensor) else type(x).__name__
-            raise TypeError(f"{label} must be a floating-point tensor, not {found}")
-        if x.device != device:
-            raise ValueError(f"{label} is on {x.device}, but q is on {device}")
+        _check_floats(label, x, device, "q")
     shape = q.shape
     if len(shape) != axes.count(",") + 1 or not shape == k.shape == v.shape:
         shapes = [list(x.shape) for x in (q, k, v)]
@@ -68,16 +72,12 @@ def add_pair_bias(
     if pair_bias is None:
         return table, batch
     ids = batch.relation_ids
-    if not isinstance(pair_bias, Tensor) or not pair_bias.is_floating_point():
-        found = getattr(pair_bias, "dtype", type(pair_bias).__name__)
-        raise TypeError(f"pair_bias must be a floating-point tensor, not {found}")
+    _check_floats("pair_bias", pair_bias, ids.device, "the batch")
     if pair_bias.shape != (ids.shape[0], table.shape[1]):
         raise ValueError(
             f"pair_bias must be [pairs, heads] = [{ids.shape[0]}, {table.shape[1]}], "
             f"not {list(pair_bias.shape)}"
         )
-    if pair_bias.device != ids.device:
-        raise ValueError(f"pair_bias is on {pair_bias.device}, but the batch is on {ids.device}")
     per_pair = batch.with_layout(batch.layout.per_pair(), ids.shape[0])
     return F.embedding(ids.int(), table) + pair_bias, per_pair
 
@@ -92,6 +92,9 @@ def prepare_inputs(
     scale: float | Tensor | None,
     backend: str,
     seed: Tensor | None = None,
+    *,
+    score_factor: Tensor | None = None,
+    weight_factor: Tensor | None = None,
 ) -> tuple[Attention, str]:
     """Applies autocast, draws a missing seed and chooses the route. The caller checks the
     shapes."""
@@ -105,19 +108,18 @@ def prepare_inputs(
         raise TypeError(f"q, k and v must have one dtype, not {q.dtype}, {k.dtype} and {v.dtype}")
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must be between 0 and 1, not {dropout_p}")
-    route = choose_attention(backend, q, k, v, table, layout, bool(dropout_p)).name
+    factors = score_factor, weight_factor
+    route = choose_attention(backend, q, k, v, table, layout, bool(dropout_p), factors=factors).name
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
     if not dropout_p or route == "padded":
         seed = None
     elif seed is None:
         seed = draw_seed(q.device)
-    return Attention(q, k, v, table, layout, seed, float(dropout_p), scale), route
+    return Attention(q, k, v, table, layout, seed, float(dropout_p), scale, *factors), route
 
 
 def run(inputs: Attention, route: str) -> Tensor:
-    if route == "padded":
-        return padded_attention(*inputs[:5], inputs.dropout, inputs.scale)
-    return ATTENTION(inputs, route)
+    return padded_attention(inputs) if route == "padded" else ATTENTION(inputs, route)
 
 
 def attend(*arguments: Any, **options: Any) -> Tensor:
@@ -137,16 +139,33 @@ def attention(
     backend: str = "auto",
     *,
     pair_bias: Tensor | None = None,
+    score_factor: Tensor | None = None,
+    weight_factor: Tensor | None = None,
 ) -> Tensor:
-    """`dropout(softmax(scale * q.k + table[relation] + pair_bias)) v` within each graph.
+    """Attention within each graph, where `r` is a pair's relation:
 
-    q, k, v and the result are [batch.num_tokens, heads, head_dim]; `table` is
-    [batch.num_relations, heads], and `pair_bias` [pairs, heads]. `-inf` in either masks, and a
-    query with every key masked gives zeros. `scale` defaults to head_dim^-0.5. `backend` is
-    "auto", "cpu", "triton", "padded" (SDPA) or "reference"; a named backend never falls back.
+        scores = scale * q.k * score_factor[r] + table[r] + pair_bias
+        result = dropout(softmax(scores) * weight_factor[r]) v
+
+    q, k, v and the result are [batch.num_tokens, heads, head_dim]. `table` and both factors are
+    [batch.num_relations, heads], and `pair_bias` is [pairs, heads]. `-inf` in `table` or
+    `pair_bias` masks, and a query with every key masked gives zeros. Factors must be finite.
+    `scale` defaults to head_dim^-0.5. `backend` is "auto", "cpu", "triton", "padded" (SDPA) or
+    "reference"; a named backend never falls back.
     """
     check_operands("tokens, heads, head_dim", q, k, v, "table", table)
     tokens, heads, _ = q.shape
     check_table(table, batch, tokens, heads)
+    factors = {}
+    for name, factor in (("score_factor", score_factor), ("weight_factor", weight_factor)):
+        if factor is None:
+            continue
+        _check_floats(name, factor, q.device, "q")
+        if factor.shape != table.shape:
+            raise ValueError(
+                f"{name} must be [relations, heads] = {list(table.shape)}, as the table is, "
+                f"not {list(factor.shape)}"
+            )
+        factors[name] = factor if pair_bias is None else F.embedding(batch.layout.ids.int(), factor)
     table, batch = add_pair_bias(table, batch, pair_bias)
-    return run(*prepare_inputs(q, k, v, table, batch.layout, dropout_p, scale, backend))
+    return attend(q, k, v, table, batch.layout, dropout_p, scale, backend, **factors)

@@ -17,10 +17,11 @@ def choose_attention(
     layout: PairLayout | None,
     drops: bool,
     warns: bool = True,
+    factors: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> Route:
-    route = choose(backend, q, k, v, table)
+    route = choose(backend, q, k, v, table, *factors)
     if route.name == "triton":
-        reason = triton.obstacle(backend, q, k, v, table, layout, drops)
+        reason = triton.obstacle(backend, q, k, v, table, layout, drops, factors)
         return Route("padded", reason) if reason else route
     if not route.reason:
         return route

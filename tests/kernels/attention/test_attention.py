@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 import graphormer_fast as gf
 from graphormer_fast.layout import PairLayout
 from graphormer_fast.ops.attention.op import ATTENTION, Attention
-from graphormer_fast.selfcheck import error_ratios, random_problem, step_ratios
+from graphormer_fast.selfcheck import FACTORS, FP32_NOISE, error_ratios, random_problem, step_ratios
 from helpers import assert_close, assert_gradients_close, path_graph, random_graphs, tiny_model
 
 pytest.importorskip("triton")
@@ -22,8 +22,8 @@ def problem_of(sizes, heads=1, dim=10, dtype=torch.float32, p=0.0, **options):
     return random_problem(sizes, heads, dim, dtype, DEVICE, p, **options)
 
 
-def assert_exact(problem):
-    ratios = error_ratios(problem, "triton")
+def assert_exact(problem, always_allowed=0.0):
+    ratios = error_ratios(problem, "triton", always_allowed)
     assert all(ratio <= 1 for ratio in ratios.values()), ratios
     return ratios
 
@@ -43,6 +43,19 @@ class TestAgainstFp64:
     @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
     def test_dropout_in_half_precision(self, dtype):
         assert_exact(problem_of([9, 40, 70], 2, 24, dtype, p=0.3))
+
+    @pytest.mark.parametrize(
+        "factors, dtype",
+        [(FACTORS, torch.float32), (FACTORS[:1], torch.bfloat16), (FACTORS[1:], torch.float16)],
+    )
+    def test_factors(self, monkeypatch, factors, dtype):
+        monkeypatch.setattr(launch, "WINDOW_PAIRS", 1200)
+        problem = problem_of([7, 40], 2, dtype=dtype, p=0.1, relations=5, factors=factors)
+        problem.operands[4] = problem.operands[4].detach().T.contiguous().T.requires_grad_()
+        assert len(assert_exact(problem, FP32_NOISE)) == 5 + len(factors)
+
+    def test_the_widest_head(self):
+        assert_exact(problem_of([7, 40], 1, 256, p=0.1), FP32_NOISE)
 
     def test_masked_rows_and_wholly_masked_tiles(self):
         problem = problem_of([100])

@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import graphormer_fast as gf
 from graphormer_fast.ops import chooser
-from graphormer_fast.selfcheck import FP32_NOISE, error_ratios, random_problem
+from graphormer_fast.selfcheck import FACTORS, FP32_NOISE, error_ratios, random_problem
 from helpers import assert_close, path_graph, random_graphs, tiny_config
 
 BATCH = gf.collate(random_graphs(5, 12), tiny_config())
@@ -27,6 +27,68 @@ def test_equals_sdpa(backend, scale):
     bias = table[batch.relation_ids.long().view(12, 12)].permute(2, 0, 1)
     expected = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in qkv), bias, scale=scale)
     assert_close(gf.attention(*qkv, table, batch, 0, scale, backend), expected.transpose(0, 1))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "triton", "padded", "reference"])
+@pytest.mark.parametrize("biased", [False, True])
+def test_factors_follow_their_formula_to_second_derivatives(backend, biased):
+    if backend == "triton":
+        pytest.importorskip("triton")
+    device = "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
+    batch = gf.collate(random_graphs(6), tiny_config()).to(device)
+    given = [*operands(batch, 2), *torch.randn(2, batch.num_relations, 2), torch.randn(49, 2)]
+    given[3][batch.relation_ids[9].item()] = float("-inf")
+
+    def ours(q, k, v, table, a, c, pair_bias=None):
+        options = {"pair_bias": pair_bias, "score_factor": a, "weight_factor": c}
+        return gf.attention(q, k, v, table, batch, 0.0, 0.3, backend, **options)
+
+    def formula(q, k, v, table, a, c, pair_bias=None):
+        r = batch.relation_ids.long().view(7, 7)
+        scores = 0.3 * torch.einsum("ihd,jhd->ijh", q, k) * a[r] + table[r]
+        scores = scores + pair_bias.view(7, 7, 2) if biased else scores
+        return torch.einsum("ijh,jhd->ihd", scores.softmax(1) * c[r], v)
+
+    results = []
+    for function, dtype in ((ours, torch.float32), (formula, torch.float64)):
+        inputs = [x.to(device, dtype, copy=True).requires_grad_() for x in given[: 6 + biased]]
+        out = function(*inputs)
+        first = torch.autograd.grad(out.sin().sum(), inputs, retain_graph=True)
+        again = torch.autograd.grad(out.sin().sum(), inputs, create_graph=True)
+        second = torch.autograd.grad(sum(x.square().sum() for x in again), inputs)
+        results.append([out, *first, *second])
+    for found, exact in zip(*results, strict=True):
+        assert_close(found, exact)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "triton", "padded"])
+def test_factors_under_a_capacity(backend):
+    if backend == "triton":
+        pytest.importorskip("triton")
+    device = "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
+    graphs, config = random_graphs(3, 9, 5), tiny_config()
+    batch = gf.collate(graphs[:1], config, capacity=gf.Capacity.fit(graphs, config, 2)).to(device)
+    inputs = [x.to(device) for x in operands(batch, 2)]
+    options = {name: torch.randn_like(inputs[3]) for name in FACTORS}
+    found, expected = (
+        gf.attention(*inputs, batch, backend=name, **options) for name in (backend, "reference")
+    )
+    assert_close(found, expected)
+
+
+@pytest.mark.parametrize("name", FACTORS)
+@pytest.mark.parametrize(
+    "change, error, message",
+    [
+        (lambda x: x[:, :1], ValueError, r"must be \[relations, heads\]"),
+        (lambda x: 2.0, TypeError, "must be a floating-point tensor, not float"),
+        (lambda x: x.to("meta"), ValueError, "is on meta"),
+    ],
+)
+def test_wrong_factors(name, change, error, message):
+    inputs = operands()
+    with pytest.raises(error, match=f"{name} {message}"):
+        gf.attention(*inputs, BATCH, **{name: change(inputs[3])})
 
 
 def kept_pairs(p):
@@ -103,8 +165,10 @@ def test_a_named_backend_never_falls_back(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_padded_attention_against_fp64(dtype):
-    ratios = error_ratios(random_problem([1, 0, 33, 7], 3, 10, dtype), "padded", FP32_NOISE)
+@pytest.mark.parametrize("factors", [(), FACTORS[:1], FACTORS[1:]])
+def test_padded_attention_against_fp64(dtype, factors):
+    problem = random_problem([1, 0, 33, 7], 3, 10, dtype, factors=factors)
+    ratios = error_ratios(problem, "padded", FP32_NOISE)
     assert all(ratio <= 1 for ratio in ratios.values()), ratios
 
 

@@ -51,16 +51,17 @@ GF_INLINE float dot(const float* a, const float* b, Index count) {
   return sum_lanes(sum);
 }
 
-// gradients.table starts at the task's head.
-inline void attention_backward(const Attention& problem, const AttentionGradients& gradients,
-                               const AttentionTask& task, Team& team) {
+// The tables' gradients start at the task's head.
+template <bool kFactors>
+void attention_backward(const Attention& problem, const AttentionGradients& gradients,
+                        const AttentionTask& task, Team& team) {
   const Head head(problem, task);
   const Index n = task.size, dim = problem.dim, pitch = head.pitch();
   const Index key_step = even_block(n, kBackwardKeys, kTileFloats),
               score_pitch = pitch_for(key_step);
   const Index row_step = even_block(task.row_end - task.row_begin, kBackwardPanel, kTileRows);
   Floats floats(2 * head.transposed_size() + 3 * (n + row_step) * pitch +
-                2 * kBackwardStrip * score_pitch);
+                (kFactors ? 4 : 2) * kBackwardStrip * score_pitch);
   float* const k_columns = floats.take(head.transposed_size());
   float* const v_columns = floats.take(head.transposed_size());
   float* const k = floats.take(n * pitch);
@@ -71,6 +72,10 @@ inline void attention_backward(const Attention& problem, const AttentionGradient
   float* const grad_q = floats.take(row_step * pitch);
   float* const weights = floats.take(kBackwardStrip * score_pitch);
   float* const grad_scores = floats.take(kBackwardStrip * score_pitch);
+  // What the factors multiply, which their own gradients need.
+  float* const products = floats.take(kFactors ? kBackwardStrip * score_pitch : 0);
+  float* const grad_weights = floats.take(kFactors ? kBackwardStrip * score_pitch : 0);
+  const bool scales_weights = kFactors && problem.weight_factor;
   RowState states[kBackwardPanel];
   const bool whole_rows = n <= key_step, wants_qkv = gradients.q.data != nullptr;
   Lookahead lookahead(problem, task.next, 1,
@@ -100,13 +105,16 @@ inline void attention_backward(const Attention& problem, const AttentionGradient
       for (Index strip = 0; strip < rows; strip += strip_step) {
         const PairBlock block{panel + strip, std::min(strip_step, rows - strip), key, count};
         const Index at_row = strip * pitch, at_key = key * pitch;
-        head.biased_scores(block, q + at_row, k_columns, weights, score_pitch);
+        const PairRows pairs{problem, task, block, score_pitch};
+        head.biased_scores<kFactors>(pairs, q + at_row, k_columns, products, weights);
         multiply(block.rows, count, dim, {grad_out + at_row, pitch, 1},
-                 head.columns(v_columns, key), Sums::onto(grad_scores, score_pitch, false));
+                 head.columns(v_columns, key),
+                 Sums::onto(scales_weights ? grad_weights : grad_scores, score_pitch, false));
+        if (scales_weights) apply_factor(pairs, problem.weight_factor, grad_weights, grad_scores);
         for (Index r = 0; r < block.rows; ++r) {
           lookahead.advance();
-          float *const row = weights + r * score_pitch, *const grad_row =
-                                                            grad_scores + r * score_pitch;
+          float* const row = weights + r * score_pitch;
+          float* const grad_row = grad_scores + r * score_pitch;
           if (problem.dropout.active) {
             softmax_gradient<true>(states[strip + r], whole_rows, problem.dropout,
                                    head.counters(block.row + r, key), vectors, row, grad_row);
@@ -115,15 +123,8 @@ inline void attention_backward(const Attention& problem, const AttentionGradient
                                     row, grad_row);
           }
         }
-        if (float* const table = gradients.table) {
-          block.with_ids(problem, task,
-                         [&, step = gradients.table_pitch](const auto* ids) GF_LAMBDA {
-                           for (Index r = 0; r < block.rows; ++r, ids += n) {
-                             for (Index j = 0; j < count; ++j)
-                               table[ids[j] * step] += grad_scores[r * score_pitch + j];
-                           }
-                         });
-        }
+        tables_backward<kFactors>(pairs, problem, gradients, weights, grad_scores, products,
+                                  grad_weights);
         if (!wants_qkv) continue;
         const bool later_rows = block.row > task.row_begin;
         multiply(count, dim, block.rows, {weights, 1, score_pitch}, {grad_out + at_row, pitch},

@@ -39,7 +39,8 @@ GF_INLINE Vec exponentiate(float* scores, Index vectors, float row_max, Bits cou
   return sum;
 }
 
-inline void attention_forward(const Attention& problem, const AttentionTask& task, Team& team) {
+template <bool kFactors>
+void attention_forward(const Attention& problem, const AttentionTask& task, Team& team) {
   const Head head(problem, task);
   const Index n = task.size, dim = problem.dim, pitch = head.pitch();
   const Index key_step = even_block(n, kForwardKeys, kTileFloats),
@@ -72,7 +73,8 @@ inline void attention_forward(const Attention& problem, const AttentionTask& tas
         const PairBlock block{panel + strip, std::min(strip_step, rows - strip), key,
                               std::min(key_step, n - key)};
         const Index vectors = ceil_div(block.keys, kLanes);
-        head.biased_scores(block, q + strip * pitch, k, scores, score_pitch);
+        const PairRows pairs{problem, task, block, score_pitch};
+        head.biased_scores<kFactors>(pairs, q + strip * pitch, k, scores, scores);
         for (Index r = 0; r < block.rows; ++r) {
           const float before = row_max[strip + r];
           row_max[strip + r] = largest(scores + r * score_pitch, vectors, before);
@@ -89,6 +91,9 @@ inline void attention_forward(const Attention& problem, const AttentionTask& tas
                                        head.counters(block.row + r, key), problem.dropout.threshold)
                   : exponentiate<false>(row, vectors, row_max[strip + r], Bits{}, 0);
           row_sum[strip + r] = key > 0 ? row_sum[strip + r] * decay[r] + sum : sum;
+        }
+        if (kFactors && problem.weight_factor) {
+          apply_factor(pairs, problem.weight_factor, scores, scores);
         }
         multiply(block.rows, dim, block.keys, {scores, score_pitch, 1}, {v + key * pitch, pitch},
                  {out + strip * pitch, pitch, key > 0 ? decay : nullptr, 1});

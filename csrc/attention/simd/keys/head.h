@@ -25,6 +25,47 @@ class Floats {
   Index taken_ = 0;
 };
 
+// A block of one head's pairs whose values lie at [r * pitch + j]. See factors.h.
+struct PairRows {
+  const Attention& problem;
+  const AttentionTask& task;
+  PairBlock block;
+  Index pitch;
+
+  template <class Step>
+  GF_INLINE void for_each(const Step& step) const {
+    const Index n = task.size, rows = block.rows, keys = block.keys, row_pitch = pitch;
+    const Index column = task.first_head * problem.head_pitch, table_pitch = problem.table_pitch;
+    block.with_ids(problem, task, [&](const auto* ids) GF_LAMBDA {
+      for (Index r = 0; r < rows; ++r, ids += n) {
+        for (Index j = 0; j < keys; j += kLanes) {
+          step(r * row_pitch + j, [&](const float* table, float fill) GF_LAMBDA {
+            Vec found = splat(fill);
+            const auto gather = [&](int lane) GF_LAMBDA {
+              found[lane] = table[column + ids[j + lane] * table_pitch];
+            };
+            if (j + kLanes <= keys) {
+              unrolled<kLanes>(gather);
+            } else {
+              for (int lane = 0; lane < keys - j; ++lane) gather(lane);
+            }
+            return found;
+          });
+        }
+      }
+    });
+  }
+
+  // `table` starts at the task's head.
+  GF_INLINE void add_to_table(const float* values, float* table, Index table_pitch) const {
+    block.with_ids(problem, task, [&](const auto* ids) GF_LAMBDA {
+      for (Index r = 0; r < block.rows; ++r, ids += task.size, values += pitch) {
+        for (Index j = 0; j < block.keys; ++j) table[ids[j] * table_pitch] += values[j];
+      }
+    });
+  }
+};
+
 class Head {
  public:
   Head(const Attention& problem, const AttentionTask& task)
@@ -101,10 +142,20 @@ class Head {
     return {transposed + key * dim_, kTileFloats, kTileFloats * dim_};
   }
 
-  // scores[r * pitch + j], from the block's packed queries and all transposed keys. The lanes
-  // past the last key are masked.
-  __attribute__((noinline)) void biased_scores(const PairBlock& block, const float* q,
-                                               const float* k, float* scores, Index pitch) const {
+  // The scores, from the block's packed queries and all transposed keys. The lanes past the last
+  // key are masked. With a score factor, the dot products go to `products`, which may be `scores`
+  // itself.
+  template <bool kFactors>
+  __attribute__((noinline)) void biased_scores(const PairRows& pairs, const float* q,
+                                               const float* k, float* products,
+                                               float* scores) const {
+    const PairBlock& block = pairs.block;
+    const Index pitch = pairs.pitch;
+    if (kFactors && problem_.score_factor) {
+      multiply(block.rows, block.keys, dim_, {q, pitch_, 1}, columns(k, block.key),
+               Sums::onto(products, pitch, false));
+      return scale_and_bias(pairs, problem_.score_factor, problem_.table, products, scores);
+    }
     const Index n = task_.size, count = block.keys, step = problem_.table_pitch;
     const float* const column = problem_.table + task_.first_head * problem_.head_pitch;
     const Index ahead = block.row + 2 * block.rows <= n ? block.rows * n : 0;
