@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ..common import cast
+from ..launching import cache_launches
 
 
 @triton.jit
@@ -36,6 +37,7 @@ def joined_row(
 _ANY_SIZE = "nodes tokens atom_size in_size out_size atom_padding in_padding out_padding".split()
 
 
+@cache_launches
 @triton.jit(do_not_specialize=_ANY_SIZE)
 def embed_tokens(
     atoms: tl.tensor,

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..common import cast, loop_bound
+from ..launching import cache_launches
 from ..options import all_registers
 
 _OWNED = 16  # table rows per program
@@ -19,6 +20,7 @@ _MARKS = 1024
 _OPTIONS = {"num_stages": 2, "enable_fp_fusion": True}
 
 
+@cache_launches
 @triton.jit(do_not_specialize=["items", "lookups"])
 def mark_rows(
     rows: tl.tensor,
@@ -70,6 +72,7 @@ def _sum_lookups(
     return total
 
 
+@cache_launches
 @triton.jit(do_not_specialize=["items", "lookups", "table_rows"])
 def sum_marked_rows(
     values: tl.tensor,

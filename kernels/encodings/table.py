@@ -4,11 +4,13 @@ import triton
 import triton.language as tl
 
 from ..common import cast, dot, loop_bound
+from ..launching import cache_launches
 from .embedding import joined_row, look_up
 
 _ANY_SIZE = "relations hops masked_from longest spatial_size spatial_padding edge_size".split()
 
 
+@cache_launches
 @triton.jit(do_not_specialize=_ANY_SIZE)
 def relation_table(
     spatial: tl.tensor,

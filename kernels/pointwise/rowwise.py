@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from ..common import cast, keep_mask
+from ..launching import cache_launches
 
 _ANY_SIZE = ["rows", "threshold", "first_column", "pitch"]
 _jit = triton.jit(do_not_specialize=_ANY_SIZE, do_not_specialize_on_alignment=["seed"])
@@ -57,6 +58,7 @@ def _drop(
     return x
 
 
+@cache_launches
 @_jit
 def add_norm_forward(
     residual: tl.tensor,
@@ -104,6 +106,7 @@ def add_norm_forward(
         _store(operand, offsets, x, inside)
 
 
+@cache_launches
 @_jit
 def add_norm_backward(
     grad_stream: tl.tensor,
@@ -178,6 +181,7 @@ def _gate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
     return gate, slope
 
 
+@cache_launches
 @_jit
 def activate_forward(
     x: tl.tensor,
@@ -203,6 +207,7 @@ def activate_forward(
     _store(out, offsets, _drop(values * gate, tokens, columns, seed, threshold, keep_scale), inside)
 
 
+@cache_launches
 @_jit
 def activate_backward(
     x: tl.tensor,
