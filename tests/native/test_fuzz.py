@@ -17,6 +17,7 @@ from graphormer_fast.frozen.layers import as_fields
 from graphormer_fast.frozen.weights import pack_model
 from graphormer_fast.ops.layer import cpu as layer_cpu
 from graphormer_fast.ops.layer import definition
+from graphormer_fast.ops.layer.grouping import group_layers
 from helpers import random_graphs, tiny_model
 
 hypothesis = pytest.importorskip("hypothesis")
@@ -222,12 +223,10 @@ def test_whole_layer(data, sizes, shape, matmuls):
     batch = gf.collate(random_graphs(*sizes), model_of(*shape).config)
     x, table = encoder.embed(batch, None)
     rows = data.draw(st.sampled_from([None, batch.vnode_tokens]))
-    ((settings, (weights,)),) = definition.group_layers(
-        [encoder.layers[0].describe()], lambda _: matmuls, True
-    )
-    present, seeds = [x for x in weights if x is not None], torch.arange(4)[None]
+    ((_, form, weights),) = group_layers([encoder.layers[0].describe()])
+    settings, seeds = form.options._replace(dtype=matmuls), torch.arange(4)[None]
     inputs = definition.LayerGroup(
-        x, table, batch.layout, rows, seeds, settings, weights.flags(), present
+        x, table, batch.layout, rows, seeds, settings, form.present, weights
     )
     out, _, saved = (x.numpy() for x in layer_cpu.CPU_LAYERS.shapes(inputs, True))
     (layer,), saved = layer_cpu.layer_fields(inputs, []), saved[0, : len(x)].copy()

@@ -11,11 +11,11 @@ from ..._native import C
 from ...layout import PairLayout
 from ..arrays import array, empty
 from ..chooser import autocast_dtype
-from ..description import Layer
 from ..linear import linear_is_faster
 from ..op import Op
 from . import steps
-from .definition import LayerGroup, group_layers, reference, run_groups
+from .definition import LayerGroup, reference, run_fused
+from .grouping import AlikeLayers, Form
 
 ACTIVATIONS = ("gelu", "relu")
 
@@ -118,59 +118,58 @@ def _fp32_beats(dtype: torch.dtype, inputs: int, outputs: int) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _shape_is_narrow(inputs: int, outputs: int) -> bool:
+def _is_narrow(inputs: int, outputs: int) -> bool:
     return C.linear_is_narrow(inputs, outputs)
 
 
-def _is_narrow(layer: Any) -> bool:
-    hidden, width = map(operator.index, layer.fc1.weight.shape)
-    return _shape_is_narrow(width, hidden)
+def _widths(form: Any) -> tuple[int, int]:
+    """The inputs and outputs of fc1, as constants also for the compiler."""
+    return operator.index(form.width), operator.index(form.hidden)
 
 
-def _matmul_dtype(layer: Any) -> torch.dtype:
-    hidden, width = map(operator.index, layer.fc1.weight.shape)
+def _matmul_dtype(form: Any) -> torch.dtype:
     wanted = autocast_dtype("cpu") is torch.bfloat16
-    return torch.bfloat16 if wanted and linear_is_faster(width, hidden, "bf16") else torch.float32
+    return torch.bfloat16 if wanted and linear_is_faster(*_widths(form), "bf16") else torch.float32
 
 
-def obstacle(layer: Any, x: Tensor, table: Tensor) -> str:
+def obstacle(form: Form, x: Tensor, table: Tensor) -> str:
     """Says why the C++ layer cannot take these inputs or would be slower, or returns ""."""
-    weight = layer.fc1.weight
-    if not x.dtype is table.dtype is weight.dtype is torch.float32:
+    if not x.dtype is table.dtype is form.options.dtype is torch.float32:
         return "the C++ layer takes only fp32"
-    hidden, width = map(operator.index, weight.shape)
-    if x.dim() != 2 or not x.shape[0] or width % C.PANEL or hidden % C.PANEL:
+    width, hidden = _widths(form)
+    if x.shape[0] == 0 or width % C.PANEL or hidden % C.PANEL:
         return f"the C++ layer needs tokens, and widths that are multiples of {C.PANEL}"
     if half := autocast_dtype("cpu"):
-        wins = _matmul_dtype(layer) is torch.bfloat16 or _fp32_beats(half, width, hidden)
+        wins = _matmul_dtype(form) is torch.bfloat16 or _fp32_beats(half, width, hidden)
         return "" if wins else f"torch's {half} matmuls are faster"
     if linear_is_faster(width, hidden):
         return ""
     return f"torch's own matmul is as fast for {width} x {hidden}"
 
 
-def describe_precision(layer: Any) -> str:
+def describe_precision(form: Form) -> str:
     """Says what the C++ layer makes of autocast, or returns "" without autocast."""
     if not autocast_dtype("cpu"):
         return ""
-    name = "bf16" if _matmul_dtype(layer) is torch.bfloat16 else "fp32"
+    name = "bf16" if _matmul_dtype(form) is torch.bfloat16 else "fp32"
     return f"matmuls in {name}, all else in fp32"
 
 
 def run(
-    layers: list[Layer],
+    group: AlikeLayers,
     x: Tensor,
     table: Tensor,
     layout: PairLayout,
     backend: str,
     rows: Tensor | None,
+    seeds: Tensor | None,
 ) -> Tensor:
-    """Implements `stack.run_layers` in C++."""
+    """Runs a group of `stack.run_layers` in C++."""
     fits = rows is None or (
         rows.dtype is torch.int64 and rows.dim() == 1 and 0 < rows.shape[0] <= x.shape[0]
     )
     # A group keeps all its states until all its gradients are done, so wide layers are not grouped.
-    alone = not all(map(_is_narrow, layers))
-    groups = group_layers(layers, _matmul_dtype, alone)
-    x = run_groups(CPU_LAYERS, "cpu", groups, x, table, layout, rows if fits else None)
+    dtype, alone = _matmul_dtype(group.form), not _is_narrow(*_widths(group.form))
+    early = rows if fits else None
+    x = run_fused(CPU_LAYERS, "cpu", group, dtype, alone, x, table, layout, early, seeds)
     return x if fits else steps.select(x, rows)

@@ -4,7 +4,7 @@ Autograd then visits one node per group. On a GPU, the group's weights are also 
 the table's gradient is reduced once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +12,10 @@ from torch import Tensor
 
 from ...kernels.layer.tensors import LayerOptions, LayerWeights, Saved
 from ...layout import PairLayout
-from ..attention.op import draw_seed
 from ..description import Layer, LinearWeights, Norm, SelfAttention
 from ..op import Op
 from . import steps
+from .grouping import AlikeLayers
 
 # A group's gradients all appear at once. Small groups let DDP start its all-reduce early.
 _DISTRIBUTED_GROUP_SIZE = 4
@@ -28,7 +28,7 @@ class LayerGroup(NamedTuple):
     layout: PairLayout
     rows: Tensor | None
     seeds: Tensor | None
-    """[layers, 4], each row as in `steps.draw_seeds`."""
+    """[layers, 4], each row as in `steps.encoder_layer`."""
     settings: LayerOptions
     present: str
     """Which weights each layer has: see `LayerWeights.flags`."""
@@ -44,31 +44,8 @@ class LayerGroup(NamedTuple):
         ]
 
 
-def _split(layer: Any, dtype: torch.dtype) -> tuple[LayerWeights, LayerOptions]:
-    """Splits a `Layer` without opaque modules into its tensors and its options."""
-    q, k, v, out_proj, attention_dropout, heads, scale = layer.attention
-    fc1, fc2, attn_norm, ffn_norm = layer.fc1, layer.fc2, layer.attn_norm, layer.ffn_norm
-    parameters = LayerWeights(
-        q.weight, k.weight, v.weight, q.bias, k.bias, v.bias,
-        out_proj.weight, fc1.weight, fc2.weight, out_proj.bias, fc1.bias, fc2.bias,
-        attn_norm.weight, attn_norm.bias, ffn_norm.weight, ffn_norm.bias,
-    )  # fmt: skip
-    return parameters, LayerOptions(
-        dtype,
-        heads,
-        float(scale),
-        layer.pre_norm,
-        layer.activation,
-        attn_norm.eps,
-        ffn_norm.eps,
-        attention_dropout,
-        layer.dropout,
-        layer.activation_dropout,
-    )
-
-
 def _join(p: LayerWeights, settings: LayerOptions) -> Layer:
-    """The inverse of `_split`."""
+    """The layer that has these weights and options."""
     q = LinearWeights(p.q_proj_weight, p.q_proj_bias)
     k = LinearWeights(p.k_proj_weight, p.k_proj_bias)
     v = LinearWeights(p.v_proj_weight, p.v_proj_bias)
@@ -113,41 +90,28 @@ def _max_group_size(layers: int) -> int:
     return _DISTRIBUTED_GROUP_SIZE if distributed and torch.is_grad_enabled() else layers
 
 
-def group_layers(
-    layers: list[Layer], matmul_dtype: Callable[[Layer], torch.dtype], alone: bool
-) -> list[tuple[LayerOptions, list[LayerWeights]]]:
-    """Groups consecutive layers that are alike, or with `alone` gives each a group of its own."""
-    groups: list[tuple[LayerOptions, list[LayerWeights]]] = []
-    common, longest = None, 1 if alone else _max_group_size(len(layers))
-    for layer in layers:
-        parameters, settings = _split(layer, matmul_dtype(layer))
-        own = (
-            settings,
-            parameters.flags(),
-            parameters.fc1_weight.shape,
-            parameters.q_proj_weight.dtype,
-        )
-        if own != common or len(groups[-1][1]) == longest:
-            groups.append((settings, []))
-        common = own
-        groups[-1][1].append(parameters)
-    return groups
-
-
-def run_groups(
+def run_fused(
     op: Op[LayerGroup],
     route: str,
-    groups: list[tuple[LayerOptions, list[LayerWeights]]],
+    group: AlikeLayers,
+    dtype: torch.dtype,
+    alone: bool,
     x: Tensor,
     table: Tensor,
     layout: PairLayout,
     rows: Tensor | None,
+    seeds: Tensor | None,
 ) -> Tensor:
-    """Runs the groups one after another. `rows` applies to the last."""
-    for index, (settings, members) in enumerate(groups, 1):
-        drops = settings.attention_dropout or settings.dropout or settings.activation_dropout
-        seeds = draw_seed(x.device, len(members), 4) if drops else None
-        parameters = [p for member in members for p in member if p is not None]
-        own_rows, present = rows if index == len(groups) else None, members[0].flags()
-        x = op(LayerGroup(x, table, layout, own_rows, seeds, settings, present, parameters), route)
+    """Runs the layers with matmuls in `dtype`. With `alone`, each is a group of its own."""
+    form: Any = group.form
+    count, (_, *others) = len(group.layers), form.options
+    size, each = 1 if alone else _max_group_size(count), len(group.parameters) // count
+    options = LayerOptions(dtype, *others)
+    for begin in range(0, count, size):
+        end = begin + size
+        own_rows = rows if end >= count else None
+        own_seeds = seeds if seeds is None or size >= count else seeds[begin:end]
+        weights = group.parameters[begin * each : end * each]
+        inputs = LayerGroup(x, table, layout, own_rows, own_seeds, options, form.present, weights)
+        x = op(inputs, route)
     return x

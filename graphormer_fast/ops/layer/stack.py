@@ -1,15 +1,22 @@
-"""Runs a stack of described layers, each on the route that `choose_layer` gives it."""
+"""Runs a stack of described layers, each group of them on the route that it can take."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from ...layout import PairLayout
+from ..attention.op import draw_seed
 from ..description import Layer
 from . import cpu, steps, triton
-from .route import choose_layer
+from .grouping import group_layers
+from .route import choose_group
 
 _RUNNERS = {"cpu": cpu.run, "triton": triton.run, "steps": steps.run}
+
+
+def _drops(layer: Layer) -> bool:
+    rates = (getattr(layer.attention, "dropout", 0), layer.dropout, layer.activation_dropout)
+    return any([isinstance(p, float) and p > 0 for p in rates])  # noqa: C419 (for torch 2.6)
 
 
 def run_layers(
@@ -22,21 +29,16 @@ def run_layers(
 ) -> Tensor:
     """Maps x [tokens, width] to the last layer's output, or to only those `rows` of it.
 
-    Consecutive layers with the same route are passed to it together, so that it prepares their
-    weights and the table once.
+    All dropout seeds are drawn here, at once. CUDA's generator gives other numbers in one large
+    draw than in several small ones, and the masks must not depend on the routes.
     """
-    begin = 0
-    while begin < len(layers):
-        route, end = choose_layer(backend, layers[begin], x, table, layout).name, begin + 1
-        # An opaque module may return another dtype or tensor class, so such layers go one at a
-        # time.
-        while (
-            route != "steps"
-            and end < len(layers)
-            and choose_layer(backend, layers[end], x, table, layout).name == route
-        ):
-            end += 1
-        own_rows = rows if end == len(layers) else None
-        x = _RUNNERS[route](list(layers[begin:end]), x, table, layout, backend, own_rows)
+    seeds, begin = None, 0
+    for group in group_layers(layers):
+        end, own_seeds = begin + len(group.layers), None
+        if _drops(group.layers[0]):
+            seeds = draw_seed(x.device, len(layers), 4) if seeds is None else seeds
+            own_seeds = seeds if len(group.layers) == len(layers) else seeds[begin:end]
+        run = _RUNNERS[choose_group(backend, group, x, table, layout).name]
+        x = run(group, x, table, layout, backend, rows if end == len(layers) else None, own_seeds)
         begin = end
     return x

@@ -5,22 +5,15 @@ With `backend="reference"` and the same seeds, this is the fused layers' referen
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...layout import PairLayout
 from ...reference.attention import mix_values, pair_weights
-from ..attention.op import attend, check_operands, draw_seed
+from ..attention.op import attend, check_operands
 from ..description import Layer, OpaqueModule, SelfAttention
 from ..linear import linear
 from ..pointwise.op import activate, add_norm, normalize
-
-
-def draw_seeds(layer: Layer, device: torch.device) -> Tensor | None:
-    """[4] dropout seeds: for the attention weights, the attention branch, the activation and the
-    feed-forward branch. None if nothing is dropped."""
-    rates = (getattr(layer.attention, "dropout", 0), layer.dropout, layer.activation_dropout)
-    return draw_seed(device, 4) if any(isinstance(p, float) and p > 0 for p in rates) else None
+from .grouping import AlikeLayers
 
 
 def self_attention(
@@ -61,7 +54,9 @@ def encoder_layer(
 ) -> Tensor:
     """Maps x [tokens, width] to [tokens, width], or to [len(rows), width].
 
-    After attention only `rows` are computed, and the dropout masks number them from zero.
+    After attention only `rows` are computed, and the dropout masks number them from zero. The
+    [4] `seeds` are for the attention weights, the attention branch, the activation and the
+    feed-forward branch.
     """
     seed: Any = [None] * 4 if seeds is None else seeds.unbind()
     first, second, pre = layer.attn_norm, layer.ffn_norm, layer.pre_norm
@@ -80,15 +75,17 @@ def encoder_layer(
 
 
 def run(
-    layers: list[Layer],
+    group: AlikeLayers,
     x: Tensor,
     table: Tensor,
     layout: PairLayout,
     backend: str,
     rows: Tensor | None,
+    seeds: Tensor | None,
 ) -> Tensor:
-    """Implements `stack.run_layers` step by step."""
-    for depth, layer in enumerate(layers, 1):
-        own_rows = rows if depth == len(layers) else None
-        x = encoder_layer(layer, x, table, layout, backend, own_rows, draw_seeds(layer, x.device))
+    """Runs a group of `stack.run_layers` step by step. `seeds` is [layers, 4]."""
+    for depth, layer in enumerate(group.layers):
+        own_rows = rows if depth == len(group.layers) - 1 else None
+        own_seeds = None if seeds is None else seeds[depth]
+        x = encoder_layer(layer, x, table, layout, backend, own_rows, own_seeds)
     return x

@@ -12,9 +12,12 @@ from ...layout import PairLayout
 from ...limits import MAX_HEAD_DIM
 from .. import first_use
 from ..chooser import KERNEL_DTYPES, autocast_dtype
-from ..description import Layer
 from ..trials import TOKENS, RandomInputs
-from .definition import LAYERS, LayerGroup, group_layers, run_groups
+from .definition import LAYERS, LayerGroup, run_fused
+from .grouping import AlikeLayers, Form
+
+# Fields of `LayerWeights`.
+_QKV_BIASES, _OTHER_BIASES = slice(3, 6), slice(9, 12)
 
 
 def _arguments(i: LayerGroup) -> tuple[Tensor, list[LayerWeights], Any, Any, Any, LayerOptions]:
@@ -71,67 +74,50 @@ LAYERS.register("triton", _forward, _backward)
 
 
 def run(
-    layers: list[Layer],
+    group: AlikeLayers,
     x: Tensor,
     table: Tensor,
     layout: PairLayout,
     backend: str,
     rows: Tensor | None,
+    seeds: Tensor | None,
 ) -> Tensor:
-    """Implements `stack.run_layers` in Triton. Under autocast, the residual stream is fp32."""
+    """Runs a group of `stack.run_layers` in Triton. Under autocast, the residual stream is fp32."""
     half = autocast_dtype(x.device.type)
     x, dtype = (x, x.dtype) if half is None else (x.float(), half)
-    groups = group_layers(layers, lambda _: dtype, False)
-    return run_groups(LAYERS, "triton", groups, x, table, layout, rows)
+    return run_fused(LAYERS, "triton", group, dtype, False, x, table, layout, rows, seeds)
 
 
-def obstacle(backend: str, layer: Any, x: Tensor, table: Tensor, layout: PairLayout | None) -> str:
-    """Says why the kernels cannot take this layer. They do not check shapes, so anything that torch
-    would broadcast or refuse must go step by step."""
-    q, k, v, out, _, heads, _ = layer.attention
-    hidden, width = layer.fc1.weight.shape[0], x.shape[-1]
-    dtype, device = q.weight.dtype, x.device
+def obstacle(backend: str, form: Form, operands: list[Tensor], layout: PairLayout | None) -> str:
+    """Says why the kernels cannot take such layers, or returns "". `operands` are the states, the
+    table and the weights."""
+    options, present, width, hidden, device = form
+    (x, table), dtype, heads = operands[:2], options.dtype, options.heads
+    half = autocast_dtype(device.type)
     if width > MAX_NORM_WIDTH:
         return f"Triton's LayerNorm takes widths up to {MAX_NORM_WIDTH}"
-    if dtype is not x.dtype and not (autocast_dtype(device.type) and dtype in KERNEL_DTYPES):
+    if dtype is not x.dtype and not (half and dtype in KERNEL_DTYPES):
         return "the weights and the states differ in dtype"
-    if not (q.bias is None) == (k.bias is None) == (v.bias is None):
+    if present[_QKV_BIASES] not in ("000", "111"):
         return "some of q, k and v have a bias, and some have none"
-    first, second = layer.attn_norm, layer.ffn_norm
-    vectors = (q.bias, k.bias, v.bias, out.bias, layer.fc2.bias, *first[:2], *second[:2])
-    for vector, size in [(layer.fc1.bias, hidden), *[(vector, width) for vector in vectors]]:
-        if vector is not None and not (
-            vector.shape == (size,)
-            and vector.dtype is dtype
-            and vector.device == device
-            and vector.is_contiguous()
-        ):
-            return "a bias or a norm differs in shape, dtype or device"
-    fits = (
-        x.dim() == 2
-        and (layer.fc1.weight.shape, layer.fc2.weight.shape) == ((hidden, width), (width, hidden))
-        and width % heads == 0
-        and width // heads <= MAX_HEAD_DIM
-        and table.device == device
-        and table.dtype in KERNEL_DTYPES
-    )
-    if not fits:
-        return "Triton's layer does not support these shapes or this table"
-    rates = (layer.attention.dropout, layer.dropout, layer.activation_dropout)
-    linears = (q, out, layer.fc1, layer.fc2)
+    if width % heads or width // heads > MAX_HEAD_DIM:
+        return f"Triton's layer cannot split {width} values into {heads} heads"
+    if table.device != device or table.dtype not in KERNEL_DTYPES:
+        return "Triton's layer cannot take the table's device or dtype"
+    rates = (options.attention_dropout, options.dropout, options.activation_dropout)
     return first_use.obstacle(
         backend,
         trial,
         device,
-        *first_use.variant_of([x, table, *[linear.weight for linear in linears]]),
+        *first_use.variant_of(operands),
         dtype,
-        autocast_dtype(device.type),
+        half,
         hidden,
         heads,
-        layer.pre_norm,
-        layer.activation,
+        options.pre_norm,
+        options.activation,
         "".join(["1" if p else "0" for p in rates]),
-        "".join(["0" if linear.bias is None else "1" for linear in linears]),
+        present[_QKV_BIASES][0] + present[_OTHER_BIASES],
         *first_use.pairs_variant(table, layout),
     )
 

@@ -10,7 +10,7 @@ from torch import nn
 import graphormer_fast as gf
 from graphormer_fast.ops import chooser, first_use
 from graphormer_fast.ops.encodings import triton as encodings
-from graphormer_fast.ops.layer import definition, steps
+from graphormer_fast.ops.layer import definition, stack, steps
 from graphormer_fast.reference.dropout import drop_rows
 from helpers import assert_close, assert_gradients_close, random_graphs, tiny_model
 from launch_counter import count_launches
@@ -29,6 +29,13 @@ def few_programs(monkeypatch):
     """The interpreter takes milliseconds for each, and there is one for every few table rows."""
     if DEVICE == "cpu":
         monkeypatch.setattr(row_sums, "_OWNED", 1024)
+
+
+@pytest.fixture(autouse=True)
+def seeds_as_on_cuda(monkeypatch):
+    """There, unlike on a CPU, one large draw gives other numbers than several small ones."""
+    draw = stack.draw_seed
+    monkeypatch.setattr(stack, "draw_seed", lambda device, *shape: draw(device, *shape) + shape[0])
 
 
 def problem(**overrides):
@@ -147,9 +154,6 @@ def test_small_groups_large_batches_and_repeats_change_nothing(monkeypatch):
     expected = {name: x.grad for name, x in model.named_parameters()}
     assert torch.equal(step(model, batch), out)
     assert all(torch.equal(x.grad, expected[name]) for name, x in model.named_parameters())
-    if DEVICE == "cuda":  # where one draw of many seeds is not many draws of a few
-        out = step(model.eval(), batch)
-        expected = {name: x.grad for name, x in model.named_parameters()}
     monkeypatch.setattr(definition, "_max_group_size", lambda layers: 1)
     monkeypatch.setattr(encodings, "MAX_LOOKUPS", 1)
     assert_close(step(model, batch), out)
