@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree as pytree
 
 from .config import GraphormerConfig
@@ -245,6 +246,8 @@ def _unflatten(tensors: Any, context: Any) -> GraphBatch:
 pytree.register_pytree_node(
     GraphBatch, _flatten, _unflatten, flatten_with_keys_fn=_flatten_with_keys
 )
+# An exported program of torch 2.6 looks for its inputs' classes in a second registry.
+register_pytree_flatten_spec(GraphBatch, lambda batch, _: _flatten(batch)[0])
 
 
 def check_is_batch(batch: object) -> None:

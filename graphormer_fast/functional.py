@@ -7,17 +7,13 @@ from torch import Tensor
 
 from .batch import GraphBatch
 from .ops.chooser import Route, choose
-from .ops.description import OpaqueModule, describe_embedding
+from .ops.description import describe_embedding
 from .ops.encodings import triton
 from .ops.encodings.definition import BIAS_TABLE, EMBEDDING, NO_LIMIT, BiasTable, Embedding
 
 
 def _lookups(module: Any, *names: str) -> list[Any]:
     return [describe_embedding(getattr(module, name)) for name in names]
-
-
-def _callable(lookups: list[Any]) -> list[Any]:
-    return [part.module if type(part) is OpaqueModule else part for part in lookups]
 
 
 def _choose(
@@ -45,7 +41,7 @@ def embedding_route(
     lookups = _lookups(module, "atom_encoder", "in_degree_encoder", "out_degree_encoder")
     vnode = module.graph_token.weight
     route = _choose(backend, triton.embedding_trial, vnode, lookups, tokens, features)
-    return route, [vnode, *_callable(lookups)]
+    return route, [vnode, *lookups]
 
 
 def table_route(
@@ -57,15 +53,15 @@ def table_route(
     hop_weights = module.edge_dis_encoder.weight if module.edge_type == "multi_hop" else None
     vnode = module.graph_token_virtual_distance.weight
     route = _choose(backend, triton.table_trial, vnode, lookups, relations, features, hop_weights)
-    return route, [vnode, *_callable(lookups), hop_weights]
+    return route, [vnode, *lookups, hop_weights]
 
 
 def embed_tokens(module: Any, batch: GraphBatch, perturb: Tensor | None, backend: str) -> Tensor:
     """[tokens, width]: atom and centrality encodings, and each graph's VNode."""
     route, tables = embedding_route(module, backend, batch.num_tokens, batch.node_rows.shape[1])
     rows = batch.node_rows, batch.in_degree_rows, batch.out_degree_rows
-    inputs = Embedding._make([*tables, *rows, batch.node_tokens, batch.vnode_tokens])
-    tokens = EMBEDDING(inputs, route.name)
+    fields: list[Any] = [*tables, *rows, batch.node_tokens, batch.vnode_tokens]
+    tokens = EMBEDDING(Embedding(*fields), route.name)
     if perturb is None:
         return tokens
     shape = [batch.num_nodes, tokens.shape[1]]

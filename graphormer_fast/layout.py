@@ -17,6 +17,13 @@ TOKEN, SIZE, START, PAIR, PITCH = range(5)
 FIELDS = 5
 
 
+def as_list(sizes: Tensor) -> list[int]:
+    """`sizes.tolist()`, which older versions of torch refuse within `torch.func.grad`."""
+    if torch._C._are_functorch_transforms_active():
+        return [int(size) for size in sizes.cpu()]
+    return sizes.tolist()
+
+
 def max_tiles(graphs: int, tokens: int) -> int:
     """An upper bound on the tiles: each graph, and all spare tokens, may end in a partial tile."""
     return graphs + 1 + tokens // TILE
@@ -76,7 +83,7 @@ class PairLayout(NamedTuple):
         synchronizing."""
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(PairLayout.of)(sizes, ids, distinct)
-        counts = np.array(sizes.tolist(), np.int64)
+        counts = np.array(as_list(sizes), np.int64)
         if counts.min(initial=0) < 0 or counts @ counts != ids.shape[0]:
             raise ValueError("the graphs' sizes do not match relation_ids")
         tiles = torch.from_numpy(plan_tiles(counts))

@@ -43,6 +43,12 @@ _ENCODINGS = (
 )
 
 
+def _call(module: nn.Module, kind: type[nn.Module], backend: str, *arguments: Any) -> Tensor:
+    """Passes `backend` only to our own `forward`, since a user's may not take it."""
+    options = {} if other_forward(module, kind) else {"backend": backend}
+    return module(*arguments, **options)
+
+
 class _GraphEncoder(nn.Module):
     checkpointing: dict[str, Any] | None = None
     """The options of `torch.utils.checkpoint` for each layer, or None without checkpointing."""
@@ -69,18 +75,12 @@ class _GraphEncoder(nn.Module):
         self, batch: GraphBatch, perturb: Tensor | None, backend: str = "auto"
     ) -> tuple[Tensor, Tensor]:
         """The first layer's input [tokens, width], and the bias table [relations, heads]."""
-
-        def call(module: nn.Module, kind: type[nn.Module], *arguments: Any) -> Tensor:
-            """Passes `backend` only to our own `forward`, since a user's may not take it."""
-            options = {} if other_forward(module, kind) else {"backend": backend}
-            return module(*arguments, **options)
-
-        x = call(self.graph_node_feature, GraphNodeFeature, batch, perturb)
+        x = _call(self.graph_node_feature, GraphNodeFeature, backend, batch, perturb)
         if self.embed_scale is not None:
             x = x * self.embed_scale
         if self.emb_layer_norm is not None:
             x = self.emb_layer_norm(x)
-        return self.dropout_module(x), call(self.graph_attn_bias, GraphAttnBias, batch)
+        return self.dropout_module(x), _call(self.graph_attn_bias, GraphAttnBias, backend, batch)
 
     def forward(
         self,

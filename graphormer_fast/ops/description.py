@@ -54,9 +54,6 @@ class EmbeddingWeights(NamedTuple):
     padding: int
     """The row that gets no gradient, or -1."""
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        return F.embedding(rows, self.weight, None if self.padding < 0 else self.padding)
-
 
 class SelfAttention(NamedTuple):
     q_proj: LinearWeights | OpaqueModule
@@ -87,11 +84,11 @@ class Layer(NamedTuple):
 def called_parts(description: Any) -> list[tuple[str, OpaqueModule]]:
     """Every `OpaqueModule` in a `Layer` or `SelfAttention`, with its dotted field name."""
     found = []
-    for name, part in zip(description._fields, description, strict=True):
+    for index, part in enumerate(description):
         if type(part) is OpaqueModule:
-            found.append((name, part))
+            found.append((type(description)._fields[index], part))
         elif type(part) is SelfAttention:
-            found += [(f"{name}.{inner}", entry) for inner, entry in called_parts(part)]
+            found += [(f"attention.{inner}", entry) for inner, entry in called_parts(part)]
     return found
 
 

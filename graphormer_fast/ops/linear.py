@@ -74,7 +74,7 @@ def _takes_kernel(backend: str, x: Tensor, weight: Tensor) -> bool:
     if not (x.dtype is weight.dtype is torch.float32 and weight.is_cpu):
         return False
     outputs, inputs = map(operator.index, weight.shape)  # constants, also for the compiler
-    if x.dim() != 2 or not x.shape[0]:
+    if x.dim() != 2 or x.shape[0] == 0:
         return False
     return linear_is_faster(inputs, outputs)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._native import C
 from ...dialects import PADDING_SHIFT
-from ..description import EmbeddingWeights
+from ..description import EmbeddingWeights, OpaqueModule
 from ..op import Op
 
 NO_LIMIT = 2**31 - 1
@@ -18,8 +18,8 @@ VNODE_DISTANCE = C.VNODE_DISTANCE
 class Embedding(NamedTuple):
     """The token embeddings, [tokens, width]: atom and centrality encodings, and each graph's VNode.
 
-    The index tensors are a `GraphBatch`'s. The reference also takes modules in place of the
-    weights.
+    The index tensors are a `GraphBatch`'s. The reference also takes an `OpaqueModule` in place of
+    a table.
     """
 
     vnode: Tensor
@@ -34,13 +34,19 @@ class Embedding(NamedTuple):
     vnode_tokens: Tensor
 
 
+def _look_up(table: EmbeddingWeights | OpaqueModule, rows: Tensor) -> Tensor:
+    if isinstance(table, OpaqueModule):
+        return table.module(rows)
+    return F.embedding(rows, table.weight, None if table.padding < 0 else table.padding)
+
+
 def _tokens(inputs: Embedding) -> int:
     return inputs.node_tokens.shape[0] + inputs.vnode_tokens.shape[0]
 
 
 def _embed(i: Embedding) -> Tensor:
-    nodes = i.atoms(i.node_rows).sum(1) + i.in_degrees(i.in_degree_rows)
-    nodes = nodes + i.out_degrees(i.out_degree_rows)
+    nodes = _look_up(i.atoms, i.node_rows).sum(1) + _look_up(i.in_degrees, i.in_degree_rows)
+    nodes = nodes + _look_up(i.out_degrees, i.out_degree_rows)
     # CUDA's autocast sums in fp32, whatever the weights' dtype.
     return i.vnode.expand(_tokens(i), -1).index_copy(0, i.node_tokens, nodes.to(i.vnode.dtype))
 
@@ -57,8 +63,8 @@ def _embedding_shapes(inputs: Embedding, save: bool) -> list[Tensor]:
 class BiasTable(NamedTuple):
     """The bias table, [relations, heads]: spatial, edge and VNode encodings, and the distance mask.
 
-    The index tensors are a `GraphBatch`'s. The reference also takes modules in place of the
-    weights.
+    The index tensors are a `GraphBatch`'s. The reference also takes an `OpaqueModule` in place of
+    a table.
     """
 
     vnode: Tensor
@@ -87,7 +93,7 @@ def _sum_rows(table: Tensor, rows: Tensor) -> Tensor:
 
 def _tabulate(i: BiasTable) -> Tensor:
     hops = i.relation_edges.shape[1]
-    edges = i.edges(i.edge_rows).mean(1)
+    edges = _look_up(i.edges, i.edge_rows).mean(1)
     types, heads = edges.shape
     if i.hop_weights is None:
         path = F.embedding(i.relation_edges[:, 0], edges)
@@ -98,7 +104,7 @@ def _tabulate(i: BiasTable) -> Tensor:
             per_hop = (edges @ weights).flatten(0, 1)
         rows = i.relation_edges + torch.arange(hops, device=edges.device) * types
         path = _sum_rows(per_hop, rows) / i.distance.clamp(1, i.longest)[:, None]
-    table = i.spatial(i.distance + PADDING_SHIFT) + path
+    table = _look_up(i.spatial, i.distance + PADDING_SHIFT) + path
     table = table.masked_fill((i.distance >= i.masked_from)[:, None], float("-inf"))
     return torch.where((i.distance == VNODE_DISTANCE)[:, None], i.vnode, table)
 
