@@ -11,15 +11,16 @@ import torch
 import graphormer_fast as gf
 from helpers import ROOT, random_graphs, tiny_model
 
-triton = pytest.importorskip("triton")
-if not triton.knobs.runtime.interpret:
-    pytest.skip("needs Triton's interpreter", allow_module_level=True)
+pytest.importorskip("triton", "3.4")
 
+import triton
 import triton.language as tl
 from address_checker import check_addresses
 
 from graphormer_fast.kernels.encodings import row_sums
 from graphormer_fast.kernels.pointwise import launch as pointwise
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 
 
 def all_kernels():

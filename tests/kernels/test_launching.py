@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-triton = pytest.importorskip("triton", "3.4")
+pytest.importorskip("triton", "3.4")
 
+import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
