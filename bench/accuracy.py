@@ -1,10 +1,11 @@
-"""The accuracy runs of docs/accuracy.md: python bench/accuracy.py RUN --data FOLDER.
+"""The long runs of docs/accuracy.md: python bench/accuracy.py RUN --data FOLDER.
 
-All but the race resume when they are started again.
+Each resumes when it is started again.
 """
 
 import argparse
-import itertools
+import dataclasses
+import functools
 import json
 import time
 from collections.abc import Callable
@@ -17,44 +18,34 @@ from rdkit import Chem
 from torch import nn
 
 import graphormer_fast as gf
-from graphormer_fast import reference
-from graphormer_fast.cli.train import add_arguments
+from graphormer_fast.cli.train import add_arguments, given_options
+from graphormer_fast.config import featurization_name
+from graphormer_fast.featurization import KEY
 from graphormer_fast.molecules.chem import Graph, to_graph
-from graphormer_fast.molecules.dataset import Dataset, load_dataset
-from graphormer_fast.molecules.train import epoch_batches, fit, fit_graphormer
-from graphormer_fast.molecules.trainer import Trainer, build_model, labels_of
+from graphormer_fast.molecules.io.files import MoleculeFile
+from graphormer_fast.molecules.train.dataset import Dataset, Rules, load_dataset
+from graphormer_fast.molecules.train.epochs import fit
+from graphormer_fast.molecules.train.options import Recipe, TrainOptions, choose_recipe
+from graphormer_fast.molecules.train.report import report_scores
+from graphormer_fast.molecules.train.run import fit_graphormer
+from graphormer_fast.molecules.train.trainer import Trainer, build_model, with_units
 
 ZINC = "zinc12k.csv.gz --targets penalized_logp --split-column split"
-PAPERS = f"{ZINC} --no-canonical --lr 7e-4"
-QUICK = "--optimizer soap --lr 2e-3 --bias-lr 0.03 --local-start --warmup 0.03 --weight-decay 0.05"
-QUICK += (
+SOAP = "--optimizer soap --lr 2e-3 --bias-lr 0.03 --local-start --warmup 0.03 --weight-decay 0.05"
+SOAP += (
     ' --config {"attention_dropout":0,"activation_dropout":0,"pre_layernorm":true,'
     '"apply_graphormer_init":false}'
 )
 HIV = "hiv.csv.gz --targets HIV_active --split-column split --batch-size 128"
+# Flags of `train`, for the slim preset.
 RECIPES = {
-    "zinc": f"{ZINC} {QUICK} --no-canonical --cpu-minutes 20",
-    "comparators": f"{ZINC} {QUICK} --cpu-minutes 10",
-    "hiv-pretraining": f"{HIV} {QUICK} --batch-size 64 --cpu-minutes 11",
+    "zinc": f"{ZINC} {SOAP} --no-canonical --cpu-minutes 20",
+    "comparators": f"{ZINC} {SOAP} --cpu-minutes 10",
+    "hiv-pretraining": f"{HIV} {SOAP} --batch-size 64 --cpu-minutes 11",
     "hiv": f"{HIV} --cpu-minutes 8 --lr 3e-4 --flag-steps 2 --flag-step-size 0.001 "
     '--config {"dropout":0.1,"attention_dropout":0.1}',
-    "pcqm": "pcqm4mv2_2k.csv.gz --targets homolumogap --no-canonical --preset small --epochs 4 "
-    "--lr 2e-4",
-    "ablation": f"{PAPERS} --epochs 20",
-    "race": PAPERS,
 }
 UNCHARGED = 5  # in OGB's column of charges
-# The tables that an ablation holds at zero.
-ABLATIONS = {
-    "none": (),
-    "spatial": ("spatial_pos_encoder",),
-    "edge": ("edge_encoder",),
-    "centrality": ("in_degree_encoder", "out_degree_encoder"),
-}
-
-
-def inside(args: argparse.Namespace, folder: str) -> argparse.Namespace:
-    return argparse.Namespace(**vars(args) | {"output": args.output / folder})
 
 
 def with_papers_features(mol: Any, *_: Any) -> Graph:
@@ -65,7 +56,7 @@ def with_papers_features(mol: Any, *_: Any) -> Graph:
     element, chirality, _degree, charge, hydrogens = graph["node_feat"].T[:5]
     in_brackets = (chirality > 0) | (charge != UNCHARGED)
     atoms = np.stack([element, charge, hydrogens * in_brackets], 1)
-    return graph | {"node_feat": atoms, "edge_feat": graph["edge_feat"][:, :1]}
+    return graph | {"node_feat": atoms, "edge_feat": graph["edge_feat"][:, :1], KEY: "zinc-paper"}
 
 
 def without_stereo(mol: Any, canonical: bool, spelling: str) -> Graph:
@@ -73,27 +64,39 @@ def without_stereo(mol: Any, canonical: bool, spelling: str) -> Graph:
     graph = to_graph(mol, canonical, spelling)
     graph["node_feat"][:, 1] = graph["node_feat"][:, 1] > 0
     graph["edge_feat"][:, 1] = 0
-    return graph
+    return graph | {KEY: featurization_name("ogb-without-stereo", canonical)}
 
 
-def load_zinc(args: argparse.Namespace, features: Callable[[Any, bool, str], Graph]) -> Dataset:
+ZINC_FEATURES = {
+    "zinc": ("zinc-paper", with_papers_features),
+    "comparators": ("ogb-without-stereo", without_stereo),
+}
+
+
+def load_zinc(
+    table: MoleculeFile, options: TrainOptions, features: Callable[[Any, bool, str], Graph]
+) -> Dataset:
     """The file's train rows were drawn apart from its others, and repeat some of them."""
+    names = []
 
-    def named(mol: Any, canonical: bool, spelling: str) -> Graph:
+    def featurize(mol: Any, canonical: bool, spelling: str) -> Graph:
         name = Chem.MolToSmiles(mol, isomericSmiles=False)
-        return features(mol, canonical, spelling) | {"name": name}
+        graph = features(mol, canonical, spelling)
+        names.append(name)
+        return graph
 
-    data = load_dataset(args, featurise=named)
-    held_out = {graph["name"] for graph in data.splits["valid"] + data.splits["test"]}
-    data.splits["train"] = [g for g in data.splits["train"] if g["name"] not in held_out]
+    data = load_dataset(table, options, Rules(featurize))
+    held_out = {names[i] for split in ("valid", "test") for i in data.splits[split]}
+    data.splits["train"] = np.array([i for i in data.splits["train"] if names[i] not in held_out])
     print(f"{len(data.splits['train']):,} train molecules are in no other split")
     return data
 
 
 @torch.no_grad()
-def compare_precisions(model: gf.Graphormer, graphs: list[Graph]) -> None:
-    batch, y = gf.collate(graphs, model.config), labels_of(graphs)
-    exact = model.eval()(batch)
+def compare_precisions(model: gf.Graphormer, data: Dataset) -> None:
+    rows = data.splits["test"]
+    batch = gf.collate([data.graphs[i] for i in rows], model.config)
+    exact, y = model.eval()(batch), torch.from_numpy(data.labels[rows])
     print("| Precision | Test MAE | RMS shift | Largest shift |\n|---|---|---|---|")
     for precision in ("fp32", "bf16", "int8"):
         out = gf.freeze(model, precision)(batch)
@@ -102,136 +105,84 @@ def compare_precisions(model: gf.Graphormer, graphs: list[Graph]) -> None:
         print(f"| {precision} | {mae:.4f} | {typical:.2%} | {shifts.max():.2%} |")
 
 
-def ablate(args: argparse.Namespace, data: Dataset) -> None:
-    for name, tables in ABLATIONS.items():
-        print(f"left out: {name}")
-        model = build_model(args, data.task)
-        for key, parameter in model.named_parameters():
-            if key.split(".")[-2] in tables:
-                parameter.requires_grad_(False).zero_()
-        fit_graphormer(inside(args, name), data, model)
-
-
-def train_one(args: argparse.Namespace, data: Dataset, name: str) -> Trainer:
+def train_one(data: Dataset, recipe: Recipe, name: str, folder: Path) -> Trainer:
     """Its model has the weights of the best epoch."""
     import comparators
 
     if name == "Graphormer":
-        model = build_model(args, data.task)
-        trainer = Trainer(model, data.task, args, lambda graphs: gf.collate(graphs, model.config))
+        model = build_model(recipe, data.task)
+        collate = functools.partial(gf.collate, config=model.config)
     else:
-        torch.manual_seed(args.seed)
-        y = data.task.train_labels
-        model = comparators.COMPARATORS[name](float(y.mean()), float(y.std()))
-        trainer = Trainer(model, data.task, args, comparators.collate)
-    fit(trainer, data, lambda path: torch.save(model.state_dict(), path))
-    model.load_state_dict(torch.load(args.output / "model"))
+        torch.manual_seed(recipe.seed)
+        model, collate = comparators.COMPARATORS[name](), comparators.collate
+    trainer = Trainer(model, data, recipe, collate)
+    fit(trainer, folder, lambda path: torch.save(model.state_dict(), path))
+    model.load_state_dict(torch.load(folder / "model"))
     return trainer
 
 
-def compare(args: argparse.Namespace, data: Dataset, names: list[str] | None) -> None:
+def compare(data: Dataset, recipe: Recipe, output: Path, names: list[str] | None) -> None:
     import comparators
 
-    for graph in itertools.chain(*data.splits.values()):
+    data.graphs = [data.graphs[i] for i in range(len(data.graphs))]
+    for graph in data.graphs:
         comparators.add_eigenvectors(graph)
     rows: dict[str, tuple[int, Any, list[Any]]] = {}
     for name in names or [*comparators.COMPARATORS, "Graphormer"]:
         print(name, flush=True)
-        trainer = train_one(inside(args, name), data, name)
+        trainer = train_one(data, recipe, name, output / name)
         layers = [m for m in trainer.model.modules() if not isinstance(m, nn.Embedding)]
         size = sum(p.numel() for layer in layers for p in layer.parameters(recurse=False))
-        epochs = len(json.loads((args.output / name / "history.json").read_text()))
+        epochs = len(json.loads((output / name / "history.json").read_text()))
         splits = data.splits["valid"], data.splits["test"]
-        rows[name] = size, epochs, [trainer.outputs(some) - labels_of(some) for some in splits]
+        rows[name] = size, epochs, [trainer.predict(some) - data.labels[some] for some in splits]
     if {"Graphormer", "ExpC"} <= rows.keys():
         (size, _, ours), (other_size, _, theirs) = rows["Graphormer"], rows["ExpC"]
         errors = [(a + b) / 2 for a, b in zip(ours, theirs, strict=True)]
         rows["Graphormer + ExpC"] = size + other_size, "", errors
     print("| Model | Parameters | Epochs | Validation MAE | Test MAE |\n|---|---|---|---|---|")
     for name, (size, epochs, errors) in rows.items():
-        maes = " | ".join(f"{error.abs().mean():.3f}" for error in errors)
+        maes = " | ".join(f"{abs(error).mean():.3f}" for error in errors)
         print(f"| {name} | {size:,} | {epochs} | {maes} |")
-
-
-def race_one(
-    args: argparse.Namespace, data: Dataset, dense: bool, seconds: float
-) -> list[dict[str, float]]:
-    """Trains for `seconds` of this process's CPU time, collation included and scoring not."""
-    model, splits = build_model(args, data.task), data.splits
-    config, collate = model.config, reference.dense_batch if dense else gf.collate
-    if dense:
-        model = reference.DenseGraphormer(config, model.state_dict())
-    trainer = Trainer(model, data.task, args, lambda graphs: collate(graphs, config))
-    trainer.collate(splits["train"][:2])  # numba compiles outside the clock
-    batches = (b for e in range(10**6) for b in epoch_batches(splits["train"], args, e))
-    spent, steps, curve = 0.0, 0, []
-    for mark in np.linspace(0, seconds, 11)[1:]:
-        while spent < mark:
-            started = time.process_time()
-            trainer.step(next(batches), spent / seconds)
-            spent += (time.process_time() - started) / torch.get_num_threads()
-            steps += 1
-        curve.append(
-            {"seconds": spent, "steps": steps, "valid": trainer.score(splits["valid"], "MAE")}
-        )
-        if curve[-1]["valid"] == min(point["valid"] for point in curve):
-            curve[-1]["test"] = trainer.score(splits["test"], "MAE")
-    return curve
-
-
-def race(args: argparse.Namespace, data: Dataset, seconds: float) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(6, 3.6), layout="constrained")
-    axes = figure.subplots()
-    args.output.mkdir(parents=True, exist_ok=True)
-    for name, dense in (("graphormer_fast", False), ("dense reference", True)):
-        curve = race_one(args, data, dense, seconds)
-        print(name, json.dumps(min(curve, key=lambda point: point["valid"])), flush=True)
-        minutes = [point["seconds"] / 60 for point in curve]
-        axes.plot(minutes, [point["valid"] for point in curve], marker=".", label=name)
-    axes.set(xlabel="minutes of training", ylabel="ZINC validation MAE")
-    axes.legend()
-    figure.savefig(args.output / "race.png")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags are those of train.")
     parser.add_argument("run", choices=RECIPES)
     parser.add_argument("--data", type=Path, required=True, help="the folder with the data sets")
-    parser.add_argument("--seconds", type=float, default=600, help="for each side of the race")
     parser.add_argument("--only", nargs="+", metavar="MODEL", help="of the comparators' table")
     own, rest = parser.parse_known_args()
     file, *flags = RECIPES[own.run].split()
     add_arguments(train_parser := argparse.ArgumentParser())
-    args = train_parser.parse_args(
-        [str(own.data / file), *flags, f"--output=runs/{own.run}", *rest]
-    )
-    torch.set_num_threads(args.threads or 1)
+    given = given_options(train_parser.parse_args([*flags, f"--output=runs/{own.run}", *rest]))
+    options = TrainOptions(**given if "init" in given else {"preset": "slim"} | given)
+    torch.set_num_threads(options.threads or 1)
+    table, output = MoleculeFile(own.data / file), Path(options.output)
     if own.run == "hiv-pretraining":
         from descriptors import descriptor_dataset
 
         data = descriptor_dataset(own.data / file)
-    elif own.run in ("zinc", "comparators"):
-        data = load_zinc(args, with_papers_features if own.run == "zinc" else without_stereo)
-    else:
-        data = load_dataset(args)
-    if own.run == "hiv":
+    elif own.run == "hiv":
+        data = load_dataset(table, options)
         # Under 4% are active, so most of a plain epoch's time teaches little.
-        data.splits["train"] += 4 * [graph for graph in data.splits["train"] if graph["y"] == [1]]
-
-    if own.run == "ablation":
-        ablate(args, data)
-    elif own.run == "race":
-        race(args, data, own.seconds)
-    elif own.run == "comparators":
-        compare(args, data, own.only)
+        train = data.splits["train"]
+        data.splits["train"] = np.r_[train, np.tile(train[data.labels[train, 0] == 1], 4)]
     else:
-        fit_graphormer(args, data, model := build_model(args, data.task))
-        if data.task.name == "regression":
-            errors = labels_of(data.splits["test"]) - data.task.train_labels.mean()
-            print(f"predicting the mean: test MAE {errors.abs().mean():.4f}")
-            compare_precisions(model, data.splits["test"])
+        feature_set, features = ZINC_FEATURES[own.run]
+        options = dataclasses.replace(options, config=options.config | {"feature_set": feature_set})
+        data = load_zinc(table, options, features)
+
+    recipe = choose_recipe(options, len(data.splits["train"]), data.task.name)
+    if own.run == "comparators":
+        compare(data, recipe, output, own.only)
+    else:
+        trainer = fit_graphormer(
+            data, recipe, output, torch.device("cpu"), data.training_elements()
+        )
+        if len(test := data.splits["test"]):
+            report_scores(data, trainer.predict(test), output)
+        if own.run == "zinc":
+            compare_precisions(with_units(trainer.result, data.task), data)
     print(f"CPU time: {time.process_time() / 60:.1f} min, threads: {torch.get_num_threads()}")
 
 

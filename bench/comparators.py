@@ -55,7 +55,7 @@ def collate(graphs: list[dict[str, Any]]) -> Graphs:
 
 
 class Features(nn.Embedding):
-    """The sum of one embedding per column, as a product: its backward pass is much faster."""
+    """The sum of one embedding per column, as a matmul: its backward pass is much faster."""
 
     def __init__(self, columns: tuple[int, ...], width: int) -> None:
         super().__init__(sum(columns), width)
@@ -168,19 +168,16 @@ class ExpcLayer(MessagePassing):
 
 
 class Network(nn.Module):
-    """Gives [graphs, 1], scaled by the `std` and `mean` of its target."""
+    """Gives [graphs, 1]: the standardized target."""
 
     def __init__(
         self,
         layer: Callable[[int], nn.Module],
         depth: int,
         width: int,
-        mean: float,
-        std: float,
         virtual_node: bool = False,
     ) -> None:
         super().__init__()
-        self.mean, self.std = mean, std
         self.atoms, self.bonds = Features(ATOM_COLUMNS, width), Features(BOND_COLUMNS, width)
         self.positions = nn.Linear(EIGENVECTORS, width) if layer is GtLayer else None
         self.layers = nn.ModuleList(layer(width) for _ in range(depth))
@@ -204,10 +201,9 @@ class Network(nn.Module):
             if i < len(self.virtual_updates):
                 virtual = self.virtual_updates[i](global_add_pool(x, owner) + virtual)
             x, edges = layer(x, edges, graphs.edge_index)
-        return self.head(global_add_pool(self.norm(x), owner) / 10) * self.std + self.mean
+        return self.head(global_add_pool(self.norm(x), owner) / 10)
 
 
-# Each takes the target's mean and standard deviation.
 COMPARATORS = {
     "GCN": partial(Network, GcnLayer, 16, 168),
     "GIN-VN": partial(Network, GinLayer, 5, 128, virtual_node=True),

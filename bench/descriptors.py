@@ -7,9 +7,9 @@ from rdkit.Chem import MACCSkeys, rdFingerprintGenerator
 from rdkit.Chem import rdMolDescriptors as described
 
 from graphormer_fast.molecules.chem import to_graph
-from graphormer_fast.molecules.dataset import Dataset
 from graphormer_fast.molecules.io.files import MoleculeFile
-from graphormer_fast.molecules.tasks import Binary
+from graphormer_fast.molecules.train.dataset import Dataset
+from graphormer_fast.molecules.train.tasks import Binary
 
 _HELD_OUT = 40  # one molecule in so many validates
 
@@ -40,7 +40,7 @@ def descriptor_dataset(path: Path) -> Dataset:
     quartiles = np.quantile(amounts, [0.25, 0.5, 0.75], axis=0)
     labels = np.hstack([bits, *(np.array(amounts) > quartile for quartile in quartiles)])
     labels = labels[:, labels.any(0) & ~labels.all(0)]
-    labelled = [graph | {"y": y} for graph, y in zip(graphs, labels, strict=True)]
-    train = [graph for i, graph in enumerate(labelled) if i % _HELD_OUT]
+    rows = np.arange(len(graphs))
+    splits = {"train": rows[rows % _HELD_OUT > 0], "valid": rows[::_HELD_OUT], "test": rows[:0]}
     task = Descriptors([f"descriptor_{i}" for i in range(labels.shape[1])], labels)
-    return Dataset({"train": train, "valid": labelled[::_HELD_OUT], "test": []}, task, [])
+    return Dataset(graphs, labels.astype(np.float32), splits, task)

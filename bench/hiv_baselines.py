@@ -73,8 +73,9 @@ class VirtualNodeGin(nn.Module):
 
 def gin(splits: Splits, epochs: int = 10) -> dict[str, float]:
     def to_data(mol: Any, label: float) -> Data:
-        graph = {key: torch.as_tensor(value) for key, value in from_mol(mol).items()}
-        return Data(graph["node_feat"], graph["edge_index"], graph["edge_feat"], y=label)
+        graph = from_mol(mol)
+        fields = (torch.from_numpy(graph[key]) for key in ("node_feat", "edge_index", "edge_feat"))
+        return Data(*fields, y=label)
 
     torch.manual_seed(0)
     loaders = {
@@ -94,7 +95,8 @@ def gin(splits: Splits, epochs: int = 10) -> dict[str, float]:
         with torch.no_grad():
             scores = {k: torch.cat([model(d) for d in loaders[k]]) for k in ("valid", "test")}
         results.append({k: roc_auc_score([y for _, y in splits[k]], s) for k, s in scores.items()})
-    return max(results, key=lambda result: result["valid"])
+    # Of equal epochs the last is best: in the first ones, BatchNorm's statistics are not settled.
+    return max(reversed(results), key=lambda result: result["valid"])
 
 
 if __name__ == "__main__":

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from .modules import MultiheadAttention as MultiheadAttention
     from .molecules.chem import from_mol as from_mol
     from .molecules.chem import from_smiles as from_smiles
+    from .molecules.predict.predictor import Predictor as Predictor
+    from .molecules.train.run import train as train
     from .ops.attention.dense import dense_attention as dense_attention
     from .ops.attention.op import attention as attention
 
@@ -38,6 +40,7 @@ _HOMES = {
     "GraphormerConfig": "config",
     "GraphormerGraphEncoderLayer": "modules",
     "MultiheadAttention": "modules",
+    "Predictor": "molecules.predict.predictor",
     "accelerate": "hosts.acceleration",
     "attention": "ops.attention.op",
     "collate": "data.collation",
@@ -47,6 +50,7 @@ _HOMES = {
     "from_mol": "molecules.chem",
     "from_smiles": "molecules.chem",
     "restore": "hosts.acceleration",
+    "train": "molecules.train.run",
 }
 __all__ = list(_HOMES)
 

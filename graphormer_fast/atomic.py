@@ -12,7 +12,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
+
+# A killed run's worker processes may hold its lock for a moment longer.
+_LOCK_WAIT_SECONDS = 2
 
 
 @contextmanager
@@ -34,10 +37,16 @@ def replacing_all(*paths: str | os.PathLike[str]) -> Iterator[list[Path]]:
         raise ValueError(f"cannot write one file twice: {', '.join(map(str, paths))}")
     with ExitStack() as stack:
         drafts = [stack.enter_context(_draft(target)) for target in targets]
-        yield list(drafts)
+        try:
+            yield list(drafts)
+            for draft in drafts:
+                with draft.open("r+b") as written:  # Windows syncs only what is open for writing
+                    os.fsync(written.fileno())
+        except OSError as error:
+            if error.errno and not error.filename:  # as for a full disk
+                error.filename = str(paths[0])
+            raise
         for draft, target in zip(drafts, targets, strict=True):
-            with draft.open("r+b") as written:  # Windows syncs only what is open for writing
-                os.fsync(written.fileno())
             with suppress(OSError):  # not every file system has modes
                 shutil.copymode(target, draft)
         with ExitStack() as undo:
@@ -47,6 +56,20 @@ def replacing_all(*paths: str | os.PathLike[str]) -> Iterator[list[Path]]:
                 else:
                     _replace_for_now(draft, target, undo)
             undo.pop_all()
+
+
+@contextmanager
+def locked(folder: Path, busy: str) -> Iterator[None]:
+    """Makes the folder, and keeps other processes out. Raises ValueError(busy) if one is in it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(folder / ".lock", timeout=_LOCK_WAIT_SECONDS))
+        except Timeout:
+            raise ValueError(busy) from None
+        except NotImplementedError:  # the file system has no locks
+            pass
+        yield
 
 
 def _checked(path: str | os.PathLike[str]) -> Path:
@@ -81,9 +104,7 @@ def _draft(target: Path) -> Iterator[Path]:
 
 def _clear_if_abandoned(draft: Path) -> None:
     with suppress(OSError, NotImplementedError):  # a held lock raises TimeoutError
-        if draft.parent.is_file():  # version 0.1 wrote its drafts without a folder
-            draft.parent.unlink()
-        elif _beside(draft, "claimed").exists():
+        if _beside(draft, "claimed").exists():
             with FileLock(_beside(draft, "lock"), timeout=0):
                 _beside(draft, "claimed").unlink()
             shutil.rmtree(draft.parent)

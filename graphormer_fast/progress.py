@@ -34,7 +34,7 @@ class Progress:
         self._bar.update(fraction - self._bar.n)
 
     def clear(self) -> None:
-        """Makes room for other output. The next `show` draws the bar again."""
+        """Erases the bar, so that other output can be printed. The next `show` draws it again."""
         if self._bar is not None and self._live:
             self._bar.clear()
 

@@ -9,7 +9,7 @@ from .. import __version__
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, 1 for a result that is wrong, or 2 for input that is."""
+    """Returns the exit status: 0, 1 if a kernel gave a wrong result, or 2 for any other error."""
     from . import bench, check, predict, train
 
     parser = argparse.ArgumentParser("graphormer-fast", description="Graphormer, exact and fast.")
@@ -25,8 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a column's name may be in any script
     try:
         return int(args.run(args))
-    except (ValueError, OSError, ImportError) as error:
-        print(f"graphormer-fast: error: {error}", file=sys.stderr)
+    except (ValueError, OSError, ImportError, MemoryError) as error:
+        print(f"graphormer-fast: error: {str(error) or 'out of memory'}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -12,6 +12,7 @@ import torch
 
 from .. import __version__
 from .._native import C, threads
+from ..molecules.batching import open_device
 from ..ops.chooser import choose
 
 _PACKAGES = (
@@ -42,17 +43,11 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
 def set_up_device(args: argparse.Namespace) -> torch.device:
     if args.threads:
         torch.set_num_threads(args.threads)
-    try:
-        device = torch.zeros(1, device=args.device).device
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"--device {args.device}: {str(error).splitlines()[0]}") from None
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    return device
+    return open_device(args.device)
 
 
 def check_writable(flag: str, path: Path | None) -> None:
-    """Fails before the work, not after it."""
+    """Refuses an output path that cannot be written, so that no work is done in vain."""
     if path is not None and (path.is_dir() or not os.access(path.resolve().parent, os.W_OK)):
         raise ValueError(f"{flag} {path} must be a file in a folder that exists and is writable")
 

@@ -1,4 +1,4 @@
-"""Writes a file's rows with a model's predictions for their molecules."""
+"""Adds a model's predictions to the rows of a file. Run the same command again to resume."""
 
 import argparse
 import signal
@@ -6,25 +6,16 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from ..atomic import replacing_all
-from ..checkpoints import MODEL_FOLDER
-from ..frozen.freezing import freeze
 from ..frozen.packing import PRECISIONS
-from ..model import Graphormer
-from ..molecules.ensemble import check_alike
-from ..molecules.io.files import MoleculeFile, add_reader_flags
-from ..molecules.predict import predict_chunks
-from ..molecules.writers import embedding_writer, table_writer
-from ..progress import Progress
+from ..molecules.io.files import add_reader_flags
+from ..molecules.io.text import COMPRESSIONS
+from ..molecules.io.writers import check_table_name
+from ..molecules.predict.predictor import Predictor
+from ..molecules.predict.screening import Job, Summary, screen
 from . import common
 
-_MOST_LISTED = 10
 _MEANINGS = {
     "multi_label_classification": "probabilities (sigmoid)",
     "single_label_classification": "probabilities (softmax)",
@@ -35,7 +26,7 @@ _MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".pt", ".png")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", type=Path, help="CSV, TSV, .smi or SDF, compressed or not")
+    add("files", type=Path, nargs="+", metavar="FILE", help="CSV, TSV, .smi, SDF, Parquet or .xlsx")
     add(
         "--model",
         required=True,
@@ -43,48 +34,73 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="train's output folder, a checkpoint or a hub id; repeat it to average several",
     )
-    add("--output", required=True, type=Path, metavar="OUT", help=".csv or .tsv, with .gz or not")
-    add("--embeddings", type=Path, metavar="FILE.npy", help="also save the VNode states")
-    add("--precision", choices=PRECISIONS, default="fp32", help="of the layers' products on a CPU")
-    add("--dialect", help="overrides the checkpoint's")
-    add("--batch-size", type=common.positive, default=64)
+    add(
+        "--output",
+        required=True,
+        type=Path,
+        metavar="OUT",
+        help="a .csv, .tsv or .parquet file; for several inputs, a folder",
+    )
+    add("--embeddings", type=Path, metavar="FILE.npy", help="also save each row's VNode state")
+    add("--precision", choices=PRECISIONS, default="fp32", help="of the layers' matmuls")
+    add("--dialect", help="the rule that a checkpoint was trained with; see docs/checkpoints.md")
+    add("--batch-size", type=common.positive, default=64, help="the most molecules in one batch")
+    add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster, such as tcp://node:8786")
     common.add_device_flags(parser)
     add_reader_flags(parser)
+
+
+def _jobs(args: argparse.Namespace) -> list[Job]:
+    """With several inputs, or a folder as --output, each input's results are named after it."""
+    in_folders = len(args.files) > 1 or args.output.is_dir()
+    jobs = []
+    for source in args.files:
+        output, embeddings = args.output, args.embeddings
+        if in_folders:
+            if output.suffix.lower() in (".csv", ".tsv", *COMPRESSIONS) and not output.is_dir():
+                raise ValueError(f"each input gets its own output, so {output} must be a folder")
+            name = Path(source.stem if source.suffix.lower() in COMPRESSIONS else source.name)
+            output /= name.stem + (".parquet" if name.suffix == ".parquet" else ".csv")
+            embeddings = embeddings and embeddings / f"{name.stem}.npy"
+        # A cluster's workers have their own working directory.
+        paths = source.absolute(), output.absolute(), embeddings and embeddings.absolute()
+        job = Job(*paths, args.smiles_column, args.delimiter, args.encoding)
+        for path in job.results if in_folders else ():
+            path.parent.mkdir(parents=True, exist_ok=True)
+        jobs.append(job)
+    return jobs
 
 
 def _model_files(source: str) -> list[Path]:
     path = Path(source).expanduser()
     folder = path.parent if path.is_file() else path
-    beside = [*folder.glob("*"), *folder.glob(f"{MODEL_FOLDER}/*")]
+    patterns = ("*", "model/*", "member_*/*", "member_*/model/*")
+    beside = (file for pattern in patterns for file in folder.glob(pattern))
     return [path, *(file for file in beside if file.suffix in _MODEL_SUFFIXES)]
 
 
-def _check_paths(args: argparse.Namespace) -> None:
-    taken = {args.file: "the input"}
-    for source in args.model:
-        taken |= dict.fromkeys(_model_files(source), f"a file of the model {source}")
-    for flag, path in (("--output", args.output), ("--embeddings", args.embeddings)):
-        if path is None:
-            continue
-        common.check_writable(flag, path)
-        for other, what in taken.items():
-            both_exist = path.exists() and other.exists()
-            if path.samefile(other) if both_exist else path.resolve() == other.resolve():
-                raise ValueError(f"{flag} {path} would overwrite {what}")
-        taken[path] = flag
+def _identity(path: Path) -> object:
+    """Equal for all names of one file, be they symbolic or hard links."""
+    return (path.stat().st_dev, path.stat().st_ino) if path.exists() else path.resolve()
 
 
-def _load(source: str, args: argparse.Namespace, device: torch.device) -> Any:
-    if device.type != "cpu" and args.precision != "fp32":
-        raise ValueError(f"--precision {args.precision} needs --device cpu")
-    overrides = {"dialect": args.dialect} if args.dialect else {}
-    model = Graphormer.from_pretrained(source, **overrides)
-    return freeze(model, args.precision) if device.type == "cpu" else model.to(device)
+def _check_paths(jobs: list[Job], models: list[str]) -> None:
+    taken = {_identity(job.source): f"the input {job.source}" for job in jobs}
+    for source in models:
+        files = map(_identity, _model_files(source))
+        taken |= dict.fromkeys(files, f"a file of the model {source}")
+    for job in jobs:
+        check_table_name(job.output)
+        for flag, path in zip(("--output", "--embeddings"), job.results, strict=False):
+            common.check_writable(flag, path)
+            if _identity(path) in taken:
+                raise ValueError(f"{flag} {path} would overwrite {taken[_identity(path)]}")
+            taken[_identity(path)] = f"the {flag} of {job.source}"
 
 
 @contextmanager
 def _exiting_on_sigterm() -> Iterator[None]:
-    """By default it ends the process at once, and the half-written files would stay."""
+    """By default SIGTERM ends the process at once, which would leave half-written drafts."""
     with ExitStack() as undo:
         if threading.current_thread() is threading.main_thread():
             before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -92,56 +108,44 @@ def _exiting_on_sigterm() -> Iterator[None]:
         yield
 
 
-@dataclass
-class _Messages:
-    """All are counted, and the first few kept."""
-
-    count: int = 0
-    first: list[str] = field(default_factory=list)
-
-    def add(self, messages: list[str]) -> None:
-        self.count += len(messages)
-        self.first = (self.first + messages)[:_MOST_LISTED]
-
-    def show(self, prefix: str) -> None:
-        more = [f"and {self.count - _MOST_LISTED:,} more"] if self.count > _MOST_LISTED else []
-        for line in self.first + more:
+def _report(job: Job, summary: Summary) -> None:
+    for prefix, first, count in (
+        ("warning: ", summary.warnings, summary.warned),
+        ("", summary.errors, summary.failed),
+    ):
+        for line in first + [f"and {count - len(first):,} more"] * (count > len(first)):
             print(prefix + line, file=sys.stderr)
+    if summary.refused:
+        print(
+            f"refused {summary.refused:,} earlier chunks, since the input or the model has changed"
+        )
+    resumed = f" An earlier run had finished {summary.resumed:,}." if summary.resumed else ""
+    print(
+        f"{job.output}: {summary.rows:,} rows, {summary.rows - summary.failed:,} predicted, "
+        f"{summary.failed:,} failed.{resumed}",
+        flush=True,
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    _check_paths(args)
-    device = common.set_up_device(args)
-    file = MoleculeFile.from_flags(args.file, args)
-    models = [_load(source, args, device) for source in args.model]
-    configs = [model.config for model in models]
-    check_alike(args.model, configs)
-
-    progress, rows, failures, warned = Progress(), 0, _Messages(), _Messages()
-    with ExitStack() as stack:
-        enter = stack.enter_context
-        enter(_exiting_on_sigterm())
-        temporaries = enter(replacing_all(*filter(None, (args.output, args.embeddings))))
-        write_rows = enter(table_writer(temporaries[0], args.output, file.columns, configs))
-        if args.embeddings:
-            width = sum(config.embedding_dim for config in configs)
-            write_states = enter(embedding_writer(temporaries[1], width))
-        stack.callback(progress.clear)
-        for chunk in enter(closing(predict_chunks(file, models, device, args.batch_size))):
-            write_rows(chunk)
-            if args.embeddings:
-                write_states(chunk.states)
-            errors = zip(chunk.rows, chunk.errors, strict=True)
-            failures.add([f"line {row.line}: {error}" for row, error in errors if error])
-            warned.add(chunk.warnings)
-            rows += len(chunk.rows)
-            progress.show(chunk.fraction_read, f"{rows:,} rows")
-    warned.show("warning: ")
-    failures.show("")
-    meaning = _MEANINGS.get(str(configs[0].problem_type), "the model's outputs")
-    averaged = f", as the mean of {len(models)} models" if len(models) > 1 else ""
-    print(
-        f"{args.output}: {rows:,} rows, {rows - failures.count:,} predicted, "
-        f"{failures.count:,} failed. Predictions are {meaning}{averaged}."
+    jobs = _jobs(args)
+    _check_paths(jobs, args.model)
+    # With a cluster, the device is the workers'.
+    device = args.device if args.scheduler else common.set_up_device(args)
+    predictor = Predictor(
+        args.model, args.precision, device, batch_size=args.batch_size, dialect=args.dialect
     )
-    return 2 if failures.count == rows > 0 else 0
+    status = 0
+    with _exiting_on_sigterm(), closing(screen(predictor, jobs, args.scheduler)) as outcomes:
+        for job, outcome in outcomes:
+            if isinstance(outcome, Summary):
+                _report(job, outcome)
+            else:
+                print(f"graphormer-fast: error: {outcome}", file=sys.stderr)
+            if not isinstance(outcome, Summary) or outcome.failed == outcome.rows > 0:
+                status = 2
+    if status == 0:
+        meaning = _MEANINGS.get(str(predictor.configs[0].problem_type), "the model's outputs")
+        count = len(predictor.configs)
+        print(f"Predictions are {meaning}{f', as the mean of {count} models' * (count > 1)}.")
+    return status

@@ -1,95 +1,83 @@
 """Trains a model on a file of molecules. Run the same command again to resume."""
 
 import argparse
+import dataclasses
 import json
-import math
-import os
-from pathlib import Path
+from typing import Any
 
-import torch
-import torch.distributed as dist
-
-from ..config import PRESETS
 from ..molecules.io.files import add_reader_flags
-from . import common
+from ..molecules.train.options import AMOUNTS, CHOICES, COUNTS, TrainOptions
 
-
-def _amount(text: str) -> float:
-    if math.isnan(value := float(text)) or value < 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
-    return value
+_GROUPS = {
+    "the data": {
+        "targets": "the columns to learn; an empty cell is a missing label",
+        "output": "the run's folder (default: runs/example)",
+        "split": "80/10/10, with no molecule or no scaffold in two splits (default: random)",
+        "split_column": "a column whose cells say train, valid or test",
+        "split_seed": "draws the random split (default: 0)",
+        "task": "default: chosen by the labels",
+        "decimal": "the labels' decimal mark (default: chosen by their cells)",
+        "limit": "use only this many rows",
+    },
+    "the model (default: one that suits the number of molecules)": {
+        "preset": "one of the paper's models, which the paper's recipe then trains",
+        "init": "fine-tune this checkpoint, with a new head",
+        "dialect": "the rule that --init was trained with; see docs/checkpoints.md",
+        "config": 'fields of GraphormerConfig as JSON, such as {"dropout": 0.1}',
+        "canonical": "order the atoms canonically, so that spelling has no effect (default: yes)",
+        "local_start": "let most heads begin by attending to nearby atoms",
+        "ensemble": "train this many models on one split, with consecutive seeds",
+    },
+    "the training (docs/command-line.md lists the defaults)": {
+        "epochs": "train for exactly this many (default: stop when validation no longer improves)",
+        "cpu_minutes": "train for this much CPU time instead, summed over the threads",
+        "batch_size": "molecules per update, over all processes",
+        "optimizer": "for the weights of the linear layers",
+        "loss": "for regression",
+        "lr": "the peak learning rate",
+        "bias_lr": "a separate peak learning rate for the attention bias's tables; 0 for none",
+        "warmup": "the share of the training in which the learning rate rises",
+        "weight_decay": "as in AdamW",
+        "clip": "the largest gradient norm",
+        "flag_steps": "FLAG's number of ascent steps; 1 turns FLAG off",
+        "flag_step_size": "the size of FLAG's ascent steps",
+        "seed": "draws the initial weights, the order of the rows and dropout (default: 0)",
+        "precision": "bf16 trains under autocast (default: fp32)",
+        "device": "default: this process's GPU if there is one, or else cpu",
+        "threads": "default: torch's choice",
+    },
+}
+_SPECIAL: dict[str, dict[str, Any]] = {
+    "targets": {"nargs": "+", "metavar": "COLUMN"},
+    "decimal": {"metavar": "MARK"},
+    "config": {"type": json.loads, "metavar": "JSON"},
+    "canonical": {"action": argparse.BooleanOptionalAction},
+    "local_start": {"action": argparse.BooleanOptionalAction},
+    **{name: {"type": int, "metavar": "N"} for name in COUNTS},
+    **{name: {"type": float, "metavar": "X"} for name in AMOUNTS},
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, switch = parser.add_argument, argparse.BooleanOptionalAction
-    add("file", nargs="?", help="CSV, TSV or SDF (default: logP of RDKit's NCI sample)")
-    add("--targets", nargs="+", metavar="COLUMN", help="an empty cell is a missing label")
-    add("--output", type=Path, default=Path("runs/example"), metavar="DIR")
-    add("--split", choices=["random", "scaffold"], default="random", help="80/10/10")
-    add("--split-column", metavar="COLUMN", help="holds train, valid or test")
-    add("--task", choices=["regression", "binary", "multiclass"], help="default: by the labels")
-    add("--decimal", choices=[".", ","], default=".", metavar="MARK", help="the targets': . or ,")
-    add("--limit", type=common.positive, help="use only the first rows")
-
-    add = parser.add_argument_group("the model").add_argument
-    add("--preset", choices=PRESETS, default="slim")
-    add("--init", metavar="CHECKPOINT", help="fine-tune this model, with a new head")
-    add("--config", type=json.loads, default={}, help='JSON overrides, such as {"dropout": 0.1}')
-    add("--canonical", action=switch, default=True, help="make a molecule's spelling irrelevant")
-    # Scripts shorten --targets to --target, so no other flag may begin with that.
-    add("--names", action=switch, default=True, dest="target_names", help="store the targets'")
-    add("--local-start", action="store_true", help="most heads begin by attending to near atoms")
-
-    add = parser.add_argument_group("the training").add_argument
-    add("--epochs", type=common.positive, default=5)
-    add("--cpu-minutes", type=_amount, help="instead of --epochs; summed over the threads")
-    add("--batch-size", type=common.positive, default=64, help="over all ranks")
-    add("--optimizer", choices=["adamw", "soap"], default="adamw", help="of the linear maps")
-    add("--lr", type=_amount, default=1e-3, help="the peak learning rate")
-    add("--bias-lr", type=_amount, help="a peak of their own for the attention bias's tables")
-    add("--warmup", type=_amount, default=0.1, help="as a share of all steps")
-    add("--weight-decay", type=_amount, default=0.01)
-    add("--clip", type=_amount, default=5.0, help="the largest gradient norm")
-    add("--flag-steps", type=common.positive, default=1, help="above 1, FLAG's ascent steps")
-    add("--flag-step-size", type=_amount, default=1e-3)
-    add("--seed", type=int, default=0)
-    add("--device", help="default: this process's GPU if there is one, or else cpu")
-    add("--threads", type=common.positive, help="default: torch's choice")
+    formats = "CSV, TSV, SDF, Parquet or .xlsx (default: logP of the NCI sample in RDKit)"
+    parser.add_argument("file", nargs="?", help=formats)
+    for title, flags in _GROUPS.items():
+        group = parser.add_argument_group(title)
+        for name, text in flags.items():
+            choices: dict[str, Any] = {"choices": CHOICES[name]} if name in CHOICES else {}
+            flag = f"--{name.replace('_', '-')}"
+            group.add_argument(flag, help=text, **_SPECIAL.get(name, {}) | choices)
     add_reader_flags(parser)
 
 
-def _check(args: argparse.Namespace) -> None:
-    problems = {
-        "name the target columns with --targets": args.file and not args.targets,
-        "--targets needs a file": args.targets and not args.file,
-        "give --split or --split-column, not both": args.split != "random" and args.split_column,
-        "--local-start would overwrite what --init has learnt": args.local_start and args.init,
-        "--config must be a JSON object": not isinstance(args.config, dict),
-        "--warmup must be at most 1": args.warmup > 1,
-        "--seed must be 0 or more": args.seed < 0,
-        f"--output {args.output} is not a folder": args.output.is_file(),
-    }
-    for message, found in problems.items():
-        if found:
-            raise ValueError(message)
+def given_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags that were given, as the keywords of `TrainOptions`."""
+    values = {field.name: getattr(args, field.name) for field in dataclasses.fields(TrainOptions)}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def run(args: argparse.Namespace) -> int:
-    _check(args)
-    try:
-        from ..molecules.train import train
-    except ModuleNotFoundError as error:
-        raise ImportError(f"{error}: pip install 'graphormer-fast[train]'") from error
-    if args.device is None:
-        own_gpu = f"cuda:{os.environ.get('LOCAL_RANK', '0')}"
-        args.device = own_gpu if torch.cuda.is_available() else "cpu"
-    device = common.set_up_device(args)
-    launched = "RANK" in os.environ
-    if launched:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    try:
-        train(args, device, leads=not launched or dist.get_rank() == 0)
-    finally:
-        if launched:
-            dist.destroy_process_group()
+    from ..molecules.train.run import train  # the other commands need no scikit-learn
+
+    train(args.file, **given_options(args))
     return 0

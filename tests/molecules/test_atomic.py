@@ -68,7 +68,6 @@ def test_a_killed_writers_draft_is_cleared_but_not_a_live_ones(tmp_path):
             draft.write_text("whole")
         return contents(tmp_path)
 
-    (tmp_path / ".0123abcd.a[1]").write_text("as version 0.1 left it")
     command = [sys.executable, "-c", WRITER, tmp_path / "a[1]"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()

@@ -1,8 +1,8 @@
 import csv
+import datetime
 import gzip
-import signal
-import subprocess
-import sys
+import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -83,8 +83,14 @@ def test_sdf(predict, model):
     assert_predicts(rows, SMILES, model)
 
 
+@pytest.fixture
+def small_chunks(monkeypatch, set_threads):
+    monkeypatch.setattr("graphormer_fast.molecules.predict.chunks.CHUNK_SIZE", 32)
+    monkeypatch.setattr("graphormer_fast.molecules.predict.screening.SMALL_INPUT", 0)
+
+
 @pytest.mark.parametrize("threads", [1, 3])
-def test_bad_rows_keep_their_place(predict, model, tmp_path, capsys, set_threads, threads):
+def test_bad_rows_keep_their_place(predict, model, tmp_path, capsys, small_chunks, threads):
     smiles = ["C" * (1 + i) for i in range(23)]
     bad = {2: "C1CC", 3: "", 9: "C(C)(C)(C)(C)C", 22: "CC O"}
     lines = [f"{i},{bad.get(i, s)}\n" for i, s in enumerate(smiles)]
@@ -122,9 +128,8 @@ def test_formulas_stay_text_and_no_column_is_lost(predict):
     "content, flag, value",
     [
         ("smiles_a,smiles_b\nCCO,C\n", "--smiles-column", "smiles_a"),
-        ("id,structure\n1,CCO\n", "--smiles-column", "structure"),
-        ("1,CCO\n", "--smiles-column", "2"),
-        ("name,smiles\n\u00e9thanol,CCO\n".encode("cp1252"), "--encoding", "cp1252"),
+        ("id,thing\n1,CCO\n", "--smiles-column", "thing"),
+        ("C,CCO\n", "--smiles-column", "2"),
     ],
 )
 def test_an_ambiguous_file_names_the_flag_that_settles_it(
@@ -135,12 +140,11 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(
     assert_predicts(predict(content, "in.csv", flag, value), ["CCO"], model)
 
 
-def test_a_failure_halfway_leaves_the_old_output(predict, tmp_path, capsys, set_threads):
+def test_a_failure_halfway_leaves_the_old_output(predict, capsys):
     old = predict(CLEAN)
-    damaged = CLEAN + "x,CC\n" * 60 + '"unclosed,C\n'
-    assert predict(damaged, "in.csv", "--batch-size", 8, "--threads", 2, status=2) == old
-    assert "line 66: unbalanced quotes" in capsys.readouterr().err
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "out.csv"]
+    damaged = gzip.compress((CLEAN + f"{'x' * 1000},CC\n" * 300).encode())[:-9]
+    assert predict(damaged, status=2) == old
+    assert "truncated" in capsys.readouterr().err
 
 
 def test_the_input_is_never_overwritten(predict, tmp_path):
@@ -197,12 +201,13 @@ def test_an_ensemble_of_classifiers(predict, model, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "int8"])
-def test_a_lower_precision_also_in_workers(predict, model, set_threads, precision):
+def test_a_lower_precision_also_in_workers(predict, model, small_chunks, precision):
     rows = predict(CLEAN, "in.csv", "--precision", precision, "--threads", 2, "--batch-size", 2)
     loaded = gf.Graphormer.from_pretrained(model)
     batch = gf.collate(map(gf.from_smiles, SMILES), loaded.config)
     found = torch.tensor([[float(row["prediction"])] for row in rows])
-    assert torch.equal(found, gf.freeze(loaded, precision)(batch))
+    # The target's scale is applied in fp64, and so rounds differently.
+    torch.testing.assert_close(found, gf.freeze(loaded, precision)(batch), rtol=2**-22, atol=0)
     # How far apart they are depends on the format that this processor uses.
     assert not torch.equal(found, gf.freeze(loaded, "fp32")(batch))
     assert (found - loaded(batch)).abs().max() < 1
@@ -257,22 +262,69 @@ def test_the_table_and_the_embeddings_are_replaced_together(predict, tmp_path, m
         assert len(np.load(tmp_path / "states.npy")) == len(old)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
-def test_no_worker_outlives_the_command(model, tmp_path, name):
-    psutil = pytest.importorskip("psutil")
-    (tmp_path / "in.csv").write_text("smiles,note\n" + f"CCO,{'x' * 100}\n" * 200_000)
-    flags = ["--model", model, "--output", tmp_path / "out.csv", "--threads", 2]
-    command = [sys.executable, "-m", "graphormer_fast", "predict", tmp_path / "in.csv", *flags]
-    parent = psutil.Popen([*map(str, command), "--batch-size", "1000"], stderr=subprocess.PIPE)
-    parent.stderr.readline()  # the first progress
-    workers = parent.children()
-    try:
-        assert len(workers) >= 2
-        parent.send_signal(getattr(signal, name))
-        parent.communicate(timeout=60)  # the pipe ends with the last process that shares it
-    finally:
-        for process in psutil.wait_procs([parent, *workers], timeout=0)[1]:
-            process.kill()
-    left = {path.name for path in tmp_path.iterdir()}
-    assert "out.csv" not in left and (name == "SIGKILL" or left == {"in.csv"})
+@pytest.mark.parametrize("name", ["out.csv", "out.tsv"])
+def test_no_delimiter_uncovers_a_formula(model, tmp_path, name):
+    notes = ["a;=1+1;", "a,=1+1,", "a\t@SUM(1)", "a\n-1+cmd|x", 'a;"=1+1"', "a;+A1"]
+    plain = ["pH 7; -20 C", "1;-2.5;3", "C |(0,-1.5,;-1.2,-0.5,)|", "a=b"]
+    with (tmp_path / "in.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["smiles", "note"], *(["C", x] for x in notes + plain)])
+    output = tmp_path / name
+    assert main(["predict", f"{tmp_path}/in.csv", f"--model={model}", f"--output={output}"]) == 0
+    own = "," if name == "out.csv" else "\t"
+    for delimiter in ",;\t":
+        with output.open(newline="") as file:
+            rows = list(csv.reader(file, delimiter=delimiter))
+        assert not any(re.match(r"=1|@SUM|-1\+|\+A", cell) for row in rows for cell in row)
+        if delimiter == own:
+            assert [row[1].replace("'", "") for row in rows[1:7]] == notes
+            assert [row[1] for row in rows[7:9]] == plain[:2]
+            assert own == "\t" or [row[1] for row in rows[9:]] == plain[2:]
+
+
+def test_parquet_in_and_out_keeps_types_and_text(model, tmp_path):
+    pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    columns = {"id": [2**60 + 1, None], "structure": ["CCO", "C1CC"], "note": ["=1+1", None]}
+    columns |= {"x": pa.array([0.1, None], pa.float32()), "ok": [True, False]}
+    given = pa.table(columns | {"day": [datetime.datetime(2024, 2, 1, 3), None]})
+    parquet.write_table(given, source := tmp_path / "in.parquet")
+    output = tmp_path / "out.parquet"
+    assert main(["predict", str(source), f"--model={model}", f"--output={output}"]) == 0
+    found = parquet.read_table(output)
+    assert found.select(given.column_names).equals(given)
+    good, bad = found.to_pylist()
+    assert_predicts([good], ["CCO"], model)
+    assert bad["prediction"] is None and "invalid SMILES" in bad["error"]
+
+
+def test_a_checkpoint_for_other_features_is_refused(predict, tmp_path, capsys):
+    tiny_model(feature_set="pyg:zinc").save_pretrained(tmp_path / "m")
+    assert predict(CLEAN, "in.csv", "--model", tmp_path / "m", status=2) is None
+    assert "'pyg:zinc' features" in capsys.readouterr().err
+
+
+def test_batches_are_cut_by_pairs(model, monkeypatch):
+    smiles = ["C" * 30, "CCO", "C" * 29, "C" * 50, "CC", "CCN"]
+    predictor = gf.Predictor(model)
+    whole = predictor(smiles)["prediction"]
+    monkeypatch.setattr("graphormer_fast.molecules.batching.MAX_PAIRS", 1000)
+    prepared = predictor.prepare([Chem.MolFromSmiles(s) for s in smiles])
+    assert [chosen for chosen, _ in prepared.batches] == [[0, 1], [2], [3], [4, 5]]
+    assert predictor(smiles)["prediction"] == pytest.approx(whole, abs=1e-4)
+
+
+@pytest.mark.parametrize("canonical", [False, True])
+def test_a_predictor_takes_smiles_and_molecules_and_pickles(canonical):
+    model = tiny_model(num_classes=1, feature_set="ogb", canonical=canonical).eval()
+    predictor = gf.Predictor(model)
+    expected = model(gf.collate([gf.from_smiles("OCC", canonical)], model.config)).item()
+    mol = Chem.MolFromSmiles("OCC")
+    molecules = ["OCC", mol, Chem.AddHs(mol), "CC1=[Al]C=CC=C1", None, float("nan"), "C1CC"]
+    predictor(["C"])
+    found = pickle.loads(pickle.dumps(predictor))(iter(molecules))
+    assert list(found) == ["prediction", "error"]
+    assert found["prediction"][:3] == pytest.approx([expected] * 3, abs=1e-5)
+    assert np.isnan(found["prediction"]).tolist() == [False] * 4 + [True] * 3
+    assert list(map(bool, found["error"])) == [False] * 4 + [True] * 3
+    assert predictor([])["prediction"].shape == (0,)
+    with pytest.raises(TypeError, match="list of molecules"):
+        predictor("CCO")

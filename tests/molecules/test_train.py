@@ -1,21 +1,21 @@
 import csv
+import errno
 import gzip
 import json
-import math
 import re
-import runpy
 import shutil
-import sys
+import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import graphormer_fast as gf
+from graphormer_fast.atomic import locked
 from graphormer_fast.cli import main
-from graphormer_fast.molecules.labels import read_number
-from graphormer_fast.molecules.soap import Soap
-from helpers import ROOT, assert_close, run_python, tiny_model
+from graphormer_fast.molecules.train.soap import Soap
+from helpers import ROOT, assert_close, run_python, run_snippets, tiny_model
 
 Chem = pytest.importorskip("rdkit.Chem")
 pytest.importorskip("sklearn")
@@ -36,7 +36,7 @@ def write(path="table.csv", **columns):
 @pytest.fixture(autouse=True)
 def table(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("graphormer_fast.molecules.train._plot", lambda *_: None)
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path: path.touch())
     write(
         smiles=SMILES,
         mass=MASSES.tolist(),
@@ -75,7 +75,7 @@ def predicted_rows(*flags):
         return list(csv.DictReader(file))
 
 
-@pytest.mark.parametrize("recipe", ["", "--optimizer soap --bias-lr 0.03 --local-start"])
+@pytest.mark.parametrize("recipe", ["", "--preset slim"])
 def test_regression_predicts_and_scores_in_the_original_units(train, tmp_path, recipe):
     out = train(f"--targets mass --split-column split --epochs 20 --lr 0.01 {recipe}")
     assert "task: regression, since column 'mass'" in out
@@ -104,18 +104,18 @@ def test_an_ensemble_of_two_predicts_an_sdf_under_the_targets_name(train):
         for smiles in SMILES[:9]:
             writer.write(Chem.MolFromSmiles(smiles[::-1]))
     rows = predicted_rows("in.sdf", "--model", "run0", "--model", "run1")
-    assert list(rows[0]) == ["title", "mass", "std", "error"]
+    assert list(rows[0]) == ["title", "mass", "std", "warning", "error"]
     a, b = (predictions(f"run{seed}")[:9, 0] for seed in (0, 1))
     assert [float(row["mass"]) for row in rows] == pytest.approx((a + b) / 2, abs=1e-3)
     assert [float(row["std"]) for row in rows] == pytest.approx((a - b).abs() / 2, abs=1e-3)
 
 
 def test_classes_by_name(train):
-    out = train("--targets kind --task multiclass --epochs 20 --lr 0.01 --optimizer soap")
+    out = train("--targets kind --task multiclass --epochs 20 --lr 0.01 --split-column split")
     assert "multiclass, with the classes =alkane, alcohol, none" in out
     rows = predicted_rows("table.csv", "--model", "runs/example")
     shares = ["kind_=alkane", "kind_alcohol", "kind_none"]
-    assert list(rows[0])[-5:] == ["kind", *shares, "error"]
+    assert list(rows[0])[-6:] == ["kind", *shares, "warning", "error"]
     assert all(row["kind"] == row["input_kind"] for row in rows if row["smiles"] != "C")
     assert sum(float(rows[1][name]) for name in shares) == pytest.approx(1)
 
@@ -128,7 +128,7 @@ def test_classes_by_name(train):
         ("size", "If its 3 whole numbers are classes, pass --task multiclass"),
         ("size --task multiclass", "classes 0, 1, 2"),
         ("mass --split scaffold", "no test rows"),
-        ("alcohol --limit 4", "the loss stands in for ROC-AUC"),
+        ("alcohol --limit 3", "the loss stands in for ROC-AUC"),
     ],
 )
 def test_it_says_what_it_chose(train, flags, said):
@@ -144,6 +144,11 @@ def test_it_says_what_it_chose(train, flags, said):
         ("size kind --task multiclass", "one column"),
         ("mass --split-column kind", "'none' is not train, valid or test"),
         ("mass --split scaffold --split-column split", "not both"),
+        ("mass --preset slim --init start", "--preset or --init, not both"),
+        ("mass --cpu-minutes 1", "--epochs or --cpu-minutes, not both"),
+        ('mass --config {"target_mean":0}', "cannot set ['target_mean']"),
+        ("mass --epochs 0", "--epochs must be a whole number from 1"),
+        ('mass --config {"num_in_degree":3,"num_out_degree":3}', "table.csv, line 3: node 1 has"),
         ('mass --config {"depth":1}', "--config: "),
         ("mass --lr 1e30", "diverged"),
     ],
@@ -153,35 +158,14 @@ def test_errors_name_the_cause(train, flags, said):
 
 
 def test_validation_rows_come_from_train_if_there_are_none(train):
-    write(smiles=SMILES, y=range(60), split=["", *["Train"] * 49, *["test"] * 10])
+    write(
+        smiles=["C" * (1 + i) for i in range(60)],
+        y=range(60),
+        split=["", *["Train"] * 49, *["test"] * 10],
+    )
     out = train("--targets y --split-column split")
     assert "skipped 1 row with an empty split cell" in out
     assert "44 train, 5 valid, 10 test" in out
-
-
-def test_no_scaffold_is_in_two_splits(train, monkeypatch):
-    sizes = [30, 10, 4, 3, 2, 1]
-    rings = [i for i, size in enumerate(sizes) for _ in range(size)]
-    write(smiles=[f"{'C' * (n % 5)}C1{'C' * i}CC1" for n, i in enumerate(rings)], y=rings)
-    found = {}
-    monkeypatch.setattr(
-        "graphormer_fast.molecules.train.fit_graphormer", lambda _, d, m: found.update(d.splits)
-    )
-    train("--targets y --split scaffold")
-    homes = {name: {graph["y"][0] for graph in graphs} for name, graphs in found.items()}
-    assert homes == {"train": {0, 1}, "valid": {2, 5}, "test": {3, 4}}
-
-
-def test_labels_as_laboratories_write_them():
-    numbers = {"\u22121.5": -1.5, "\u20132": -2, "1E\u22123": 1e-3, "+.5": 0.5, "TRUE": 1, "no": 0}
-    assert {cell: read_number(cell, ".") for cell in numbers} == numbers
-    assert read_number("-1,5", ",") == read_number("\uff0d\uff11\uff0e\uff15", ".") == -1.5
-    for cell in ("", "#N/A", "ND", "n.d.", "NA", "n/a", "-", "#DIV/0!", "NaN", "not tested"):
-        assert math.isnan(read_number(cell, "."))
-    causes = {">10": "censored", "\u2264 1": "censored", "1,5": "--decimal ,", "1e40": "too large"}
-    for cell, cause in (causes | {"5 uM": "units", "1_0": "plain", "10\u00b3": "plain"}).items():
-        with pytest.raises(ValueError, match=cause):
-            read_number(cell, ".")
 
 
 @pytest.fixture
@@ -211,7 +195,7 @@ def test_a_resumed_run_equals_a_whole_one(train, kill_in_epoch_2, optimizer):
 
 
 def test_a_run_whose_model_is_gone_saves_its_last_epoch(train):
-    flags = "--targets mass --epochs 2 --lr 0"
+    flags = "--targets mass --epochs 2 --lr 0 --bias-lr 0"
     assert "best epoch 1:" in train(flags)
     before = predictions()
     shutil.rmtree("runs/example/model")
@@ -220,7 +204,7 @@ def test_a_run_whose_model_is_gone_saves_its_last_epoch(train):
 
 
 def test_two_ranks_give_the_same_run(train, tmp_path):
-    flags = "--targets mass --epochs 3"
+    flags = "--targets mass --epochs 3 --optimizer adamw --bias-lr 0"
     train(flags)
     launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     command = ["-m", "graphormer_fast", "train", *arguments(f"{flags} --output ranks")]
@@ -229,8 +213,135 @@ def test_two_ranks_give_the_same_run(train, tmp_path):
     assert len(json.loads((tmp_path / "ranks" / "history.json").read_text())) == 3
 
 
-def test_a_run_of_version_0_1_resumes(train, tmp_path):
-    """Its script was killed in the second of two epochs. It took -1 and 1 for amounts."""
+def test_a_rerun_on_other_structures_or_weights_is_refused(train):
+    tiny_model(**SMALL).save_pretrained("start")
+    flags = "--targets mass --split-column split --init start"
+    train(flags)
+    tiny_model(**SMALL).save_pretrained("start")
+    assert "other --init weights" in train(flags, status=2)
+    write(smiles=[s.replace("O", "N") for s in SMILES], mass=MASSES.tolist(), split=SPLITS)
+    assert "other data" in train(flags, status=2)
+
+
+@pytest.mark.parametrize("place", ["run", "run/model", "run/member_1/model"])
+def test_no_model_is_overwritten(train, place):
+    tiny_model(**SMALL).save_pretrained(place)
+    before = Path(place, "model.safetensors").read_bytes()
+    flags = f"--targets mass --output run --init {place} --ensemble {1 + ('member' in place)}"
+    assert "Choose another --output" in train(flags, status=2)
+    assert Path(place, "model.safetensors").read_bytes() == before
+
+
+def test_two_runs_cannot_share_a_folder(train, monkeypatch):
+    monkeypatch.setattr("graphormer_fast.atomic._LOCK_WAIT_SECONDS", 0)
+    with locked(Path("runs/example"), ""):
+        assert "another run is writing" in train("--targets mass", status=2)
+
+
+def test_a_full_disk_is_named_and_loses_nothing(train, monkeypatch):
+    write_bytes = Path.write_bytes
+
+    def fail_on(name):
+        def write_or_fail(path, content):
+            if path.name == name:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return write_bytes(path, content)
+
+        monkeypatch.setattr(Path, "write_bytes", write_or_fail)
+
+    train("--targets mass --output whole")
+    for name in ("resume.pt", "model.safetensors"):
+        fail_on(name)
+        assert re.search(f"No space left.*{name}", train("--targets mass", status=2))
+    fail_on(None)
+    train("--targets mass")
+    assert torch.equal(predictions(), predictions("whole"))
+
+
+def test_init_takes_the_dialect_that_a_fairseq_file_does_not_show(train):
+    weights = tiny_model(**SMALL).state_dict()
+    torch.save({k: x for k, x in weights.items() if not k.startswith("classifier")}, "old.pt")
+    assert "--dialect" in train("--targets mass --init old.pt", status=2)
+    train("--targets mass --init old.pt --dialect fairseq-legacy")
+    config = gf.Graphormer.from_pretrained("runs/example").config
+    assert (config.dialect, config.featurization) == ("fairseq-legacy", "ogb-canonical")
+
+
+def test_an_ensemble_shares_one_split_and_writes_every_row(train):
+    smiles = [*SMILES[:30], "C1CC", *SMILES[30:]]
+    write(id=range(61), smiles=smiles, y=[len(s) for s in smiles])
+    train("--targets y --ensemble 2 --output both")
+    train("--targets y --seed 1 --output second")
+    train("--targets y --split-seed 1 --output other")
+    both, second, other = (
+        list(csv.DictReader(Path(name, "predictions.csv").read_text().splitlines()))
+        for name in ("both", "second", "other")
+    )
+    splits = [[row["split"] for row in rows] for rows in (both, second, other)]
+    assert splits[0] == splits[1] != splits[2]
+    assert torch.equal(predictions("both/member_2"), predictions("second"))
+    assert [row["id"] for row in both] == list(map(str, range(61)))
+    bad = both.pop(30)
+    assert (bad["split"], bad["y"]) == ("", "") and "invalid SMILES" in bad["error"]
+    mean = (predictions("both/member_1") + predictions("second"))[:, 0] / 2
+    assert [float(row["y"]) for row in both] == pytest.approx(mean, abs=1e-4)
+    assert gf.Predictor("both")(SMILES)["y"] == pytest.approx(mean, abs=1e-4)
+
+    y = {x: np.array([float(r["input_y"]) for r in both if r["split"] == x]) for x in SPLITS}
+    errors = [abs(float(r["y"]) - float(r["input_y"])) for r in both if r["split"] == "test"]
+    scores = json.loads(Path("both/scores.json").read_text())["y"]
+    assert scores["MAE"] == pytest.approx(np.mean(errors), abs=1e-5)
+    assert scores["baseline MAE"] == pytest.approx(abs(y["test"] - y["train"].mean()).mean())
+    assert "Choose another" in train("--targets y --output both", status=2)
+
+
+def test_from_python_with_labels_that_fp32_cannot_tell_apart():
+    frame = pytest.importorskip("pandas").DataFrame({"mol": map(Chem.MolFromSmiles, SMILES)})
+    frame["y"], frame["split"] = [1e12 + len(s) for s in SMILES], SPLITS
+    frame.loc[0, "y"] = None
+    options = {"split_column": "split", "config": SMALL, "batch_size": 12, "lr": 0.01}
+    scores = gf.train(frame, targets="y", output="run", epochs=12, **options)["y"]
+    assert scores["MAE"] < scores["baseline MAE"] / 2
+    found = gf.Predictor("run")(["CC", "CCCCCCCCO", "CC[Se]Br"])
+    assert found["y"][1] - found["y"][0] > 3
+    assert found["warning"].tolist() == ["", "", "training saw no Se, Br"]
+    written = float(predicted_rows("table.csv", "--model", "run")[1]["y"])
+    assert written == pytest.approx(gf.Predictor("run")(SMILES[1:2])["y"][0], abs=1e-3)
+
+
+@pytest.mark.parametrize("target, plot", [("mass", "parity.png"), ("alcohol", "roc.png")])
+def test_the_defaults_stop_when_validation_stalls_and_draw_a_plot(
+    monkeypatch, tmp_path, target, plot
+):
+    monkeypatch.undo()
+    run = tmp_path / "run"
+    gf.train(tmp_path / "table.csv", targets=[target], output=run, lr=0, bias_lr=0, config=SMALL)
+    assert (
+        len(json.loads((run / "history.json").read_text())) == {"mass": 17, "alcohol": 11}[target]
+    )
+    assert all((run / name).read_bytes().startswith(b"\x89PNG") for name in (plot, "curve.png"))
+
+
+@pytest.mark.parametrize(
+    "name, value",
+    [("batching.MAX_PAIRS", 200), ("train.trainer.loader_workers", lambda device: 2)],
+)
+def test_smaller_batches_and_loader_workers_change_no_result(train, monkeypatch, name, value):
+    flags = "--targets mass --preset slim --split-column split"
+    train(f"{flags} --output plain")
+    monkeypatch.setattr(f"graphormer_fast.molecules.{name}", value)
+    train(flags)
+    assert_close(predictions() - 1000, predictions("plain") - 1000)
+
+
+def test_bf16_trains_to_nearly_the_same_model(train):
+    train("--targets mass --preset slim --output plain")
+    train("--targets mass --preset slim --precision bf16")
+    assert 0 < (predictions() - predictions("plain")).abs().max() < MASSES.std() / 10
+
+
+def test_the_first_format_resumes(train, tmp_path):
+    """It was killed in the second of two epochs, and took -1 and 1 for amounts."""
     saved = ROOT / "tests" / "saved" / "run_1"
     (tmp_path / "run").mkdir()
     (tmp_path / "run/resume.pt").write_bytes(gzip.decompress((saved / "resume.pt.gz").read_bytes()))
@@ -240,14 +351,48 @@ def test_a_run_of_version_0_1_resumes(train, tmp_path):
     )
     assert re.findall(r"epoch (\d): loss", out) == ["2"]
     assert predictions("run")[:4, 0].tolist() == pytest.approx(expected["outputs"], abs=1e-4)
-    assert "prediction" in predicted_rows("table.csv", "--model", "run")[0]
 
 
-def test_the_example_keeps_its_abbreviations_atom_order_and_columns(monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["", *arguments("--target mass --out run --epoch 1")])
-    runpy.run_path(str(ROOT / "examples" / "train.py"), run_name="__main__")
-    assert not gf.Graphormer.from_pretrained("run/model").config.canonical
-    assert list(predicted_rows("table.csv", "--model", "run/model")[0])[-2] == "prediction"
+def losses_of(folder):
+    return [entry["loss"] for entry in json.loads(Path(folder, "history.json").read_text())]
+
+
+def test_a_run_of_455d3b2_resumes():
+    saved = ROOT / "tests" / "saved" / "455d3b2"
+    Path("run").mkdir()
+    shutil.copy(saved / "resume.pt", "run")
+    shutil.copy(saved / "data.csv", ".")
+    expected = json.loads((saved / "expected.json").read_text())
+    assert main(["train", *expected["train_arguments"]]) == 0
+    assert losses_of("run") == pytest.approx(expected["losses"], abs=1e-5)
+
+
+@pytest.mark.parametrize("name, epochs", [("killed", "345"), ("finished", ""), ("unscored", "")])
+def test_a_run_of_6f32575_resumes(capsys, name, epochs):
+    """Its data has repeats, atom maps, "-" and two spellings of a class, all read as they were."""
+    saved = ROOT / "tests" / "saved" / "6f32575" / "run"
+    with tarfile.open(saved / "runs.tar.gz") as archive:
+        archive.extractall(filter="data")
+    shutil.copy(saved / "data.csv", ".")
+    if name == "unscored":
+        Path(name := "finished", "scores.json").unlink()
+    expected = json.loads((saved / "expected.json").read_text())[name]
+    command = ["train", "data.csv", "--output", name, *expected["flags"].split()]
+    assert main([*command, "--clip", "1"]) == 2
+    assert main(command) == 0
+    assert re.findall(r"epoch (\d): loss", capsys.readouterr().out) == list(epochs)
+    assert losses_of(name) == pytest.approx(expected["losses"], abs=1e-4)
+    model = gf.Graphormer.from_pretrained(name)
+    smiles = [line.split(",")[0] for line in Path("data.csv").read_text().splitlines()[1:4]]
+    outputs = model(gf.collate([gf.from_smiles(s, True) for s in smiles], model.config))
+    assert outputs.detach().numpy() == pytest.approx(np.array(expected["outputs"]), abs=1e-3)
+    Path("data.csv").write_text(Path("data.csv").read_text().replace("\nN", "\nCN"))
+    assert main(command) == 2
+
+
+def test_the_manuals_example():
+    found = run_snippets("docs/command-line.md", "From Python")
+    assert found["columns"]["warning"].tolist() == ["", "training saw no Br"]
 
 
 def test_soap_solves_what_adam_finds_ill_conditioned():

@@ -1,7 +1,7 @@
 """The scripts behind docs/accuracy.md, at a tiny size."""
 
-import argparse
 import gzip
+import json
 import re
 import runpy
 import sys
@@ -24,7 +24,7 @@ TINY = ["--config", '{"num_hidden_layers": 1, "embedding_dim": 16}']
 def accuracy(monkeypatch, capsys, tmp_path, set_threads):
     monkeypatch.syspath_prepend(ROOT / "bench")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("graphormer_fast.molecules.train._plot", lambda *_: None)
+    monkeypatch.setattr("graphormer_fast.molecules.train.epochs.plot_history", lambda *_: None)
     splits = ["train", "valid", "test"]
     rows = "".join(
         f"{'C' * (1 + i)}{'O' * (i % 2)},{i},{i % 2},{splits[i % 3]}\n" for i in range(12)
@@ -41,16 +41,13 @@ def accuracy(monkeypatch, capsys, tmp_path, set_threads):
     return run
 
 
-@pytest.mark.parametrize(
-    "flags, result",
-    [
-        ("zinc --cpu-minutes 0.001", "| int8 |"),
-        ("ablation --epochs 1", "centrality"),
-        ("race --seconds 0.1", "dense"),
-    ],
-)
-def test_accuracy_runs(accuracy, flags, result):
-    assert result in accuracy(flags)
+def test_zinc_trains_the_recipe_of_the_docs(accuracy):
+    assert "| int8 |" in accuracy("zinc --cpu-minutes 0.001")
+    used = json.loads(torch.load("runs/zinc/resume.pt")["run"]["options"])
+    recipe = {"preset": "slim", "loss": "mae", "batch_size": 64, "averaging": False}
+    assert (recipe | {"patience": None}).items() <= used.items()
+    with pytest.raises(ValueError, match="zinc-paper"):
+        gf.Predictor("runs/zinc")
 
 
 def test_pretraining_then_fine_tuning(accuracy):
@@ -63,21 +60,36 @@ def test_zinc_has_the_papers_features_and_no_held_out_molecule_to_train_on(accur
 
     rows = ["C[C@H]([NH3+])c1ccco1,train", "C[C@H](N)O,train", "C[C@@H](N)O,test", "CC,valid"]
     (tmp_path / "z.csv").write_text("smiles,split,y\n" + "".join(f"{row},2\n" for row in rows))
-    script.add_arguments(parser := argparse.ArgumentParser())
-    args = parser.parse_args("z.csv --targets y --split-column split".split())
-    (graph,) = script.load_zinc(args, script.with_papers_features).splits["train"]
+    options = script.TrainOptions(targets=["y"], split_column="split")
+    data = script.load_zinc(script.MoleculeFile("z.csv"), options, script.with_papers_features)
+    (graph,) = (data.graphs[i] for i in data.splits["train"])
     carbon = [5, 5, 0]
     assert graph["node_feat"].tolist() == [carbon, [5, 5, 1], [6, 6, 3], *[carbon] * 4, [7, 5, 0]]
     assert graph["edge_feat"][::2].tolist() == [[0], [0], [0], [1], [0], [1], [0], [0]]
 
 
 def test_the_hiv_baselines_tell_alcohols_from_alkanes(accuracy):
+    """Every chain comes with and without the alcohol, so that nothing else fits the labels. From
+    a few unpaired molecules a network learns their lengths, and its scores are then noise."""
     import hiv_baselines
 
-    splits = hiv_baselines.load(Path("hiv.csv.gz"))
-    splits["train"] *= 3
-    for scores in (hiv_baselines.forest(splits), hiv_baselines.gin(splits, 20)):
-        assert scores["valid"] > 0.5 < scores["test"]
+    names = ["train", "valid", "train", "test", "train"]
+    rows = [f"{'C' * (8 + i)}{'O' * y},{y},{names[i % 5]}\n" for i in range(10) for y in (0, 1)]
+    Path("pairs.csv").write_text("".join(["smiles,HIV_active,split\n", *rows]))
+    splits = hiv_baselines.load(Path("pairs.csv"))
+    for scores in (hiv_baselines.forest(splits), hiv_baselines.gin(splits, 60)):
+        assert scores == {"valid": 1, "test": 1}
+
+
+def test_the_defaults_against_the_forest(accuracy, monkeypatch, capsys):
+    import defaults
+
+    options = {"targets": ["penalized_logp"], "split_column": "split", "epochs": 1}
+    monkeypatch.setitem(defaults.SETS, "esol", ("zinc12k.csv.gz", "RMSE", options))
+    monkeypatch.setattr(sys, "argv", ["", "esol", "--data", ".", "--seeds", "1"])
+    defaults.main()
+    ours, forest = re.findall(r"ours ([\d.]+), forest ([\d.]+)", capsys.readouterr().out)[0]
+    assert 0 < float(ours) < 12 and 0 < float(forest) < 12
 
 
 def test_the_comparators_table(accuracy):
@@ -99,7 +111,7 @@ def test_a_comparator_keeps_graphs_apart_and_ignores_their_node_order(accuracy):
         return model(comparators.collate(graphs))[-1]
 
     for make in comparators.COMPARATORS.values():
-        model = make(0, 1).eval()
+        model = make().eval()
         alone = outputs(model, "CC(=O)N")
         torch.testing.assert_close(outputs(model, "C", "c1ccccc1", "NC(C)=O"), alone)
         assert not torch.allclose(outputs(model, "C(=O)CN"), alone)

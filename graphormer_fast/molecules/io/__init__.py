@@ -1,1 +1,4 @@
-"""One reader per file format. Each has `columns`, and yields `Row`s as often as it is asked."""
+"""Readers and writers for tables of molecules. `files.MoleculeFile` chooses the reader.
+
+A reader has `columns`, the names of the columns, and yields `Row`s each time it is iterated.
+"""

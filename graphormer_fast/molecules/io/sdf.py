@@ -1,61 +1,105 @@
-"""SDF and molfiles. We only cut the records apart; RDKit reads their molecules and properties."""
+"""SDF and molfiles. This cuts the records apart and reads their fields; RDKit reads the atoms."""
 
 import itertools
+import re
 from collections.abc import Iterator
-from typing import Any
 
-from ..chem import rdkit_chem
 from .row import Row
-from .text import RECORD_LIMIT, Lines
+from .text import RECORD_LIMIT, TOO_LONG, Lines
 
-_TABLE_END = "M  END\n"
-_NO_ATOMS = f"\n\n\n  0  0  0  0  0  0  0  0  0  0999 V2000\n{_TABLE_END}"
-
-
-def _properties(supplier: Any, data: str) -> dict[str, str]:
-    """Read behind an empty molecule: that is quick, and a broken one keeps its properties."""
-    with rdkit_chem().rdBase.BlockLogs():
-        supplier.SetData(f"{_NO_ATOMS}{data}\n$$$$\n", sanitize=False, strictParsing=False)
-        holder = next(supplier)
-    names = holder.GetPropNames(includePrivate=True)
-    return {name: holder.GetProp(name).strip() for name in names if f"<{name}>" in data}
+_TABLE_END = "M  END"
+_COUNTS_LINE = re.compile(r"[ \d]{6,}V[23]000")
+# The second of a record's three header lines, which says whether its coordinates are 2D or 3D.
+_PROGRAM_LINE = re.compile(r".{20}[23]D")
+# A field's header gives its name in angle brackets, or else only a field number.
+_FIELD_HEADER = re.compile(r">[^<]*<(.*)>.*|>\s*(DT\d+)\b.*")
 
 
 class SdfReader:
+    """The columns are the title and every field that any record has.
+
+    They are known only once the whole file has been read. A row that is read before then lacks
+    the cells of the fields that first appear after it.
+    """
+
     def __init__(self, source: Lines) -> None:
         self._source = source
-        self._names = list(dict.fromkeys(name for *_, found in self._records() for name in found))
-        free = (name for n in itertools.count(2) if (name := f"title_{n}") not in self._names)
-        self.columns = ["title", *(next(free) if x == "title" else x for x in self._names)]
+        self._fields: dict[str, None] = {}
+        self._has_all_fields = False
+
+    @property
+    def columns(self) -> list[str]:
+        if not self._has_all_fields:
+            for _ in self:
+                pass
+        free = (name for n in itertools.count(2) if (name := f"title_{n}") not in self._fields)
+        return ["title", *(next(free) if name == "title" else name for name in self._fields)]
 
     def __iter__(self) -> Iterator[Row]:
-        for line, table, properties in self._records():
-            title = table.partition("\n")[0].strip()
-            cells = [title, *(properties.get(name, "") for name in self._names)]
-            yield Row(line, cells, table, is_sdf=True)
+        for number, record, problem in self._records():
+            counts = next((i for i, line in enumerate(record) if _COUNTS_LINE.match(line)), 3)
+            header, body = _three_lines(record[:counts]), record[counts:]
+            if _TABLE_END in body:
+                end = body.index(_TABLE_END) + 1
+            else:  # the lines that give the charges may have been lost with it
+                end = next((i for i, line in enumerate(body) if line[:1] == ">"), len(body))
+                problem = problem or f"the record has no {_TABLE_END!r} line"
+            if _TABLE_END in body[end:] and not any(map(_COUNTS_LINE.match, body[end:])):
+                problem = "the record holds several molecules: a '$$$$' line is missing"
+            fields = _read_fields(body[end:])
+            self._fields |= dict.fromkeys(fields)
+            cells = [header[0].strip(), *(fields.get(name, "") for name in self._fields)]
+            yield Row(number, cells, "\n".join([*header, *body[:end], ""]), True, problem)
+        self._has_all_fields = True
 
-    def _records(self) -> Iterator[tuple[int, str, dict[str, str]]]:
-        """Each record's first line number, connection table and properties."""
-        supplier = rdkit_chem().SDMolSupplier()
-        supplier.SetProcessPropertyLists(False)
-        for line, record in self._cut():
-            # The counts line is the fourth; blank lines before the record would move it.
-            counts = next(
-                (i for i, x in enumerate(record) if x.endswith(("V2000\n", "V3000\n"))), 3
-            )
-            table, end, data = "".join(record[max(counts - 3, 0) :]).partition(_TABLE_END)
-            yield line, table + end, _properties(supplier, data) if data else {}
-
-    def _cut(self) -> Iterator[tuple[int, list[str]]]:
+    def _records(self) -> Iterator[tuple[int, list[str], str]]:
+        """Each record's first line number, its lines, and its problem if it is too long."""
         record: list[str] = []
-        size = 0
+        first, size, has_counts = 1, 0, False
         for number, line in enumerate(itertools.chain(self._source, ["$$$$"]), 1):
-            if line.strip() != "$$$$":
-                record.append(line.rstrip() + "\n")
-                if (size := size + len(line)) > RECORD_LIMIT:
-                    problem = f"the record is longer than the limit of {RECORD_LIMIT:,} characters"
-                    raise self._source.error(number + 1 - len(record), problem)
-                continue
-            if any(map(str.strip, record)):
-                yield number - len(record), record
-            record, size = [], 0
+            size += RECORD_LIMIT + 1 if line is TOO_LONG else len(line)
+            line = line.rstrip()
+            if line.lstrip() == "$$$$":
+                too_long = f"the record or one of its lines is past the limit of {RECORD_LIMIT:,}"
+                if any(record) or size > RECORD_LIMIT:
+                    yield first, record, too_long * (size > RECORD_LIMIT)
+                record, first, size, has_counts = [], number + 1, 0, False
+            elif size <= RECORD_LIMIT:
+                if line.endswith("000") and _COUNTS_LINE.match(line):
+                    if has_counts and (start := _next_record_start(record)):
+                        yield first, record[:start], ""
+                        record, first, size = record[start:], first + start, 0
+                    has_counts = True
+                record.append(line)
+
+
+def _next_record_start(record: list[str]) -> int | None:
+    """For a second counts line after these lines: the index at which its record begins.
+
+    Concatenated molfiles have no "$$$$" between them. None if the molecule is a field's value.
+    """
+    if any(map(_FIELD_HEADER.fullmatch, record[-4:-2])):
+        return None
+    after_table = (len(record) - i for i in (0, 1, 2) if record[-1 - i :][0] == _TABLE_END)
+    return next(after_table, max(len(record) - 3, 1))
+
+
+def _three_lines(header: list[str]) -> list[str]:
+    """The title, program and comment lines that RDKit expects, from a header of any length."""
+    if len(header) == 3:
+        return header
+    program = next((i for i, line in enumerate(header) if _PROGRAM_LINE.match(line)), len(header))
+    return [next(filter(None, header[:program]), ""), "".join(header[program : program + 1]), ""]
+
+
+def _read_fields(lines: list[str]) -> dict[str, str]:
+    """A value runs up to the next header, blank lines included. A repeated field continues."""
+    values: dict[str, list[str]] = {}
+    name = "unnamed"
+    for line in lines:
+        if header := _FIELD_HEADER.fullmatch(line):
+            name = header[1] or header[2] or "unnamed"
+            values.setdefault(name, [])
+        elif line or name in values:
+            values.setdefault(name, []).append(line)
+    return {name: "\n".join(value).strip() for name, value in values.items()}

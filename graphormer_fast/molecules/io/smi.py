@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from .row import EXTENSION, Row
-from .text import Lines
+from .text import TOO_LONG, Lines
 
 _QUOTED = r'"(?:[^"]|"")*"'
 _WORD = re.compile(rf"{_QUOTED}(?!\S)|\S+(?: *{EXTENSION})?")
@@ -25,12 +25,20 @@ def split_words(line: str) -> list[str]:
     return list(map(_unquote, _WORD.findall(line)))
 
 
+def split_smiles_and_name(line: str) -> list[str]:
+    """The SMILES that a line begins with, and the rest of the line."""
+    parts = _SMILES_AND_NAME.fullmatch(line.strip())
+    return list(map(_unquote, parts.groups())) if parts else split_words(line)
+
+
 @dataclass
 class SmiReader:
     source: Lines
     columns: list[str] = field(default_factory=lambda: ["smiles", "name"])
     smiles: int = 0
+    """The index of the SMILES column."""
     skipped: int = 0
+    """The number of lines before the first row."""
 
     def __iter__(self) -> Iterator[Row]:
         # With more columns, nothing would tell which of them a name's spaces belong to.
@@ -39,8 +47,6 @@ class SmiReader:
             line = line.strip()
             if not line.strip(",;") or line.startswith("#"):
                 continue
-            if name_takes_the_rest and (parts := _SMILES_AND_NAME.fullmatch(line)):
-                cells = list(map(_unquote, parts.groups()))
-            else:
-                cells = split_words(line)
+            split = split_smiles_and_name if name_takes_the_rest else split_words
+            cells = [line] if line == TOO_LONG else split(line)
             yield Row.of_table(number, cells, len(self.columns), self.smiles)

@@ -34,19 +34,28 @@ class TableReader:
 
         number = skipped + 1
         for line in iter(take, None):
-            taken = [line]
-            cells = self._quoted_cells(number, taken, iter(take, None)) if '"' in line else None
+            taken, cells, problem = [line], None, ""
+            try:
+                cells = self._quoted_cells(taken, iter(take, None)) if '"' in line else None
+            except csv.Error as error:
+                problem = "" if delimiter in _SELDOM_QUOTED else f"unbalanced quotes ({error})"
             if cells is None:
                 cells = line.split(delimiter)
                 unread += taken[:0:-1]
                 del taken[1:]
             cells = [cell.strip() for cell in cells]
-            if any(cells) or '"' in line:  # "" is how pandas and R write a missing value
-                yield Row.of_table(number, cells, len(columns), smiles)
+            # "" is how pandas and R write a missing value.
+            if any(cells) or '"' in line:
+                row = Row.of_table(number, cells, len(columns), smiles)
+                row.problem = problem or row.problem
+                yield row
             number += len(taken)
 
-    def _quoted_cells(self, number: int, taken: list[str], more: Iterator[str]) -> list[str] | None:
-        """Appends the further lines that it reads to `taken`. None if the quotes quote nothing."""
+    def _quoted_cells(self, taken: list[str], more: Iterator[str]) -> list[str] | None:
+        """The cells of the row that begins with `taken[0]`, or None if its quotes are plain text.
+
+        Appends the further lines that it reads to `taken`. Raises csv.Error for unbalanced quotes.
+        """
         _, delimiter, columns, smiles = self.header
 
         def record() -> Iterator[str]:
@@ -69,12 +78,7 @@ class TableReader:
 
         # Strict parsing finds the faults, but would count spaces after a closing quote as one.
         padding = re.compile(rf'(?<=") +(?={re.escape(delimiter)}|$)')
-        try:
-            parse((padding.sub("", line) for line in record()), strict=True)
-        except csv.Error as error:
-            if delimiter in _SELDOM_QUOTED:
-                return None
-            raise self.source.error(number, f"unbalanced quotes ({error})") from None
+        parse((padding.sub("", line) for line in record()), strict=True)
         # Two stray quotes can balance, and would swallow the rows between them.
         if len(taken) > 1 and taken[0].count(delimiter) >= len(columns) - 1:
             if delimiter in _SELDOM_QUOTED and any(map(is_row, taken[1:])):

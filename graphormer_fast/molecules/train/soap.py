@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_MOMENTUM, _MEMORY, _EPSILON = 0.95, 0.99, 1e-8
+_BETA1, _BETA2, _EPSILON = 0.95, 0.99, 1e-8
 _STEPS_PER_BASIS = 20
-# A basis costs the cube of its side.
+# Finding an eigenbasis takes time cubic in the matrix's side, so larger matrices use AdamW.
 _LONGEST_SIDE = 1024
 
 
@@ -18,7 +18,7 @@ def suits_soap(parameter: Tensor) -> bool:
 
 
 class Soap:
-    """Matrices of one shape are updated as one stack, since a call costs more than its work."""
+    """Matrices of one shape are updated as one stack, to save the overhead of many small ops."""
 
     def __init__(self, matrices: Iterable[Tensor], weight_decay: float) -> None:
         shapes: dict[torch.Size, list[Tensor]] = {}
@@ -30,7 +30,7 @@ class Soap:
 
     @torch.no_grad()
     def step(self, lr: float) -> None:
-        """The first call only finds the bases."""
+        """Updates the matrices from their gradients. The first call only finds the bases."""
         steps = self.state["steps"]
         for matrices, state in zip(self._stacks, self.state["stacks"], strict=True):
             g = torch.stack([torch.zeros_like(m) if m.grad is None else m.grad for m in matrices])
@@ -39,16 +39,16 @@ class Soap:
                 continue
             left, right = state["left"], state["right"]
             rotated = left.mT @ g @ right
-            state["mean"].lerp_(rotated, 1 - _MOMENTUM)
-            state["square"].lerp_(rotated.square_(), 1 - _MEMORY)
+            state["mean"].lerp_(rotated, 1 - _BETA1)
+            state["square"].lerp_(rotated.square_(), 1 - _BETA2)
             update = left @ (state["mean"] / state["square"].sqrt().add_(_EPSILON)) @ right.mT
-            size = lr * (1 - _MEMORY**steps) ** 0.5 / (1 - _MOMENTUM**steps)
+            size = lr * (1 - _BETA2**steps) ** 0.5 / (1 - _BETA1**steps)
             torch._foreach_mul_(matrices, 1 - lr * self._weight_decay)
             torch._foreach_add_(matrices, update.unbind(), alpha=-size)
-            state["rows"].baddbmm_(g, g.mT, beta=_MEMORY)
-            state["columns"].baddbmm_(g.mT, g, beta=_MEMORY)
+            state["rows"].baddbmm_(g, g.mT, beta=_BETA2)
+            state["columns"].baddbmm_(g.mT, g, beta=_BETA2)
             if steps % _STEPS_PER_BASIS == 0:
-                _follow_bases(state)
+                _update_bases(state)
         self.state["steps"] += 1
 
 
@@ -60,7 +60,7 @@ def _start(state: dict[str, Tensor], g: Tensor) -> None:
     state.update(left=left.to(g.dtype).contiguous(), right=right.mT.to(g.dtype).contiguous())
 
 
-def _follow_bases(state: dict[str, Tensor]) -> None:
+def _update_bases(state: dict[str, Tensor]) -> None:
     """One step of power iteration per side, with the strongest directions first."""
     mean = state["left"] @ state["mean"] @ state["right"].mT
     for side, covariance, axis in (("left", "rows", 1), ("right", "columns", 2)):
