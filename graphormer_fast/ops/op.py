@@ -54,7 +54,7 @@ class _Structure:
 
     def flatten(self, value: Any, leaves: list[Any]) -> list[Any]:
         if not self._nested:
-            leaves += value
+            leaves += [*value]  # Dynamo 2.12 cannot add a NamedTuple to a list
             return leaves
         for child, field in zip(self.children, value, strict=True):
             if child is None:
