@@ -69,6 +69,22 @@ class ShiftedInPlace(Separate):
         return scores.sub_(scores.max(-1).values.unsqueeze(-1)).softmax(-1)
 
 
+class SpelledOut(Separate):
+    def weights(self, scores):
+        powers = (scores - scores.max(-1, keepdim=True)[0]).exp()
+        return powers / powers.sum(-1, keepdim=True)
+
+
+class Scaled(Separate):
+    """A factor per pair before the softmax, and another after it."""
+
+    def forward(self, x, bias, pad):
+        q, k, v = (heads_of(linear(x)) for linear in (self.q, self.k, self.v))
+        scores = (q @ k.mT * bias.sigmoid() + bias).masked_fill(pad[:, None, None], -math.inf)
+        weights = self.drop(scores.softmax(-1) * bias.cos())
+        return self.out((weights @ v).transpose(1, 2).flatten(2))
+
+
 class Joint(nn.Module):
     """One projection whose columns alternate by head, einsum, and -inf in the bias."""
 

@@ -25,6 +25,6 @@ def freeze(model: nn.Module, precision: str = "fp32") -> Any:
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
     if isinstance(model, FrozenGraphormer):
         raise TypeError(f"the model is frozen already, to {model.precision}")
-    from .hosts import freeze_host  # which imports all of `accelerate`
+    from .host_layers import freeze_host  # which imports all of `accelerate`
 
     return freeze_host(model, precision)

@@ -1,11 +1,11 @@
-"""Numbers the distinct rows of a matrix, on its own device. Internal."""
+"""Numbers the distinct rows of a matrix, on its own device."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .._native import C
-from .probing import has_values
+from .edits import has_values
 
 _ODD = 0x1E3779B97F4A7C15
 

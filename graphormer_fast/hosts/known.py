@@ -1,6 +1,7 @@
-"""The hosts that need no example: for each, how to spot it and a small call to it. Internal."""
+"""The hosts that need no example: for each, how to spot it and a small call to it."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -8,8 +9,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-from .swapping import HostForward
 
 _SIZES, _NODES = (10, 4, 7), 10
 _HF_NAMES = {"x": "input_nodes", "edge_input": "input_edges"}
@@ -115,6 +114,8 @@ class Host(NamedTuple):
     """By which one of its modules is spotted, since people copy and rename the classes."""
     calls: Callable[[Any], Iterator[Arguments]]
     """Ways to call that module, or a model around it."""
+    is_attention: bool = False
+    """Whether that module is attention alone, so that the layer around it is tried first."""
 
 
 HOSTS = (
@@ -124,7 +125,7 @@ HOSTS = (
     ),
     Host("Graphormer3D", "atom_encoder tag_encoder gbf bias_proj layers", _graphormer_3d),
     Host("Transformer-M", "atom_feature molecule_attn_bias layers", _transformer_m),
-    Host("DGL", "attn_bias_type feat_size num_heads", _dgl),
+    Host("DGL", "attn_bias_type feat_size num_heads", _dgl, True),
     Host("chytorch", "embedding distance_encoders max_distance layers", _chytorch),
     Host("GraphGPS", "attention input_norm dropout mlp", _graph_gps),
 )
@@ -139,48 +140,36 @@ def _call(module: nn.Module, host: Host, inner: nn.Module, way: int) -> Any:
     return module(*args, **kwargs)
 
 
-def _outermost_call(around: list[nn.Module], host: Host) -> tuple[nn.Module, int] | None:
-    for module in around:
-        for way in (0, 1):
-            try:
-                with torch.no_grad():
-                    _call(module, host, around[-1], way)
-                return module, way
-            except Exception:  # an edited host, or a model that takes a batch of its own
-                continue
+def _working_call(
+    candidates: list[nn.Module], host: Host, inner: nn.Module
+) -> tuple[Any, ...] | None:
+    for module, way in itertools.product(candidates, (0, 1)):
+        try:
+            with torch.no_grad():
+                _call(module, host, inner, way)
+            return module, host, inner, way
+        except Exception:  # an edited host, or a model that takes a batch of its own
+            continue
     return None
 
 
-def known_example(model: nn.Module) -> tuple[Callable[[], Any], bool] | None:
-    """Calls to all known hosts in the model, from as far outside as they can be made, and whether
-    a module further out was not run."""
-    calls: dict[nn.Module, tuple[Host, nn.Module, int]] = {}
-    is_partial = False
+def known_example(model: nn.Module) -> Callable[[], Any] | None:
+    """Calls all known hosts in the model, each from as near as a made-up batch allows."""
+    calls = []
     for name, module in model.named_modules():
-        host = next((host for host in HOSTS if _is(module, host)), None)
-        path = name.split(".") if name else []
-        around = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
-        if host is None or any(x in calls for x in around):
-            continue
-        around = [x for x in around if not _only_wraps(x)]
-        if found := _outermost_call(around, host):
-            calls[found[0]] = host, module, found[1]
-            is_partial |= found[0] is not around[0]
-    if not calls:
-        return None
-    return lambda: [_call(module, *call) for module, call in calls.items()], is_partial
+        if host := next((host for host in HOSTS if _is(module, host)), None):
+            path = name.split(".") if name else []
+            outward = [model.get_submodule(".".join(path[:n])) for n in range(len(path), -1, -1)]
+            candidates = outward[1:2] * host.is_attention + outward
+            calls.append(_working_call(candidates, host, module))
+    return (lambda: [_call(*call) for call in calls if call]) if any(calls) else None
 
 
-def _only_wraps(module: nn.Module) -> bool:
-    is_parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
-    return is_parallel or type(module).forward is nn.Module.forward
-
-
-def name_bad_input(module: Any, host: HostForward, args: Any, kwargs: Any) -> None:
+def name_bad_input(module: Any, forward: Any, args: Any, kwargs: Any) -> None:
     """After the reference's encoder has failed: raises a better error, if its input is at fault."""
     if not _is(module, HOSTS[0]):
         return
-    given = inspect.signature(host).bind(*args, **kwargs).arguments
+    given = inspect.signature(forward).bind(*args, **kwargs).arguments
     given = given["batched_data"] if isinstance(given.get("batched_data"), dict) else given
     names = {name: new if new in given else name for name, new in _HF_NAMES.items()}
     features, biases = module.graph_node_feature, module.graph_attn_bias

@@ -1,12 +1,11 @@
-"""Attention maps that a layer always returns, and that its caller seldom reads. Internal."""
+"""Attention maps that a layer always returns, and that its caller seldom reads."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from .tracing import Value, substitute
+from torch.utils._pytree import tree_map_only
 
 
 class LazyMaps(Tensor):
@@ -17,9 +16,10 @@ class LazyMaps(Tensor):
 
     @staticmethod
     def __new__(
-        cls: Any, like: Value, device: torch.device, results: Callable[[], list[Tensor]], at: int
+        cls: Any, shape: Any, dtype: torch.dtype, device: torch.device, results: Any, at: int
     ) -> Any:
-        maps = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=device)
+        """The maps are `results()[at]`."""
+        maps = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         maps._source = results, at
         return maps
 
@@ -36,7 +36,7 @@ class LazyMaps(Tensor):
                 "these attention maps were computed apart from the accelerated layer, so no "
                 "gradient reaches them; call gf.restore(model) first"
             )
-        args, kwargs = substitute((tuple(args), kwargs or {}), cls, cls.computed)
+        args, kwargs = tree_map_only(cls, cls.computed, (tuple(args), kwargs or {}))
         return func(*args, **kwargs)
 
     @classmethod

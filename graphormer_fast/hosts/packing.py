@@ -1,209 +1,178 @@
-"""From a host's padded bias and masks to packed tokens and pairs, on their own device. Internal."""
+"""Packs a padded batch's tokens, and computes equal padding tokens only once.
+
+A dropped token has the inputs of an earlier one, its source, and no other token attends to either.
+So its output is a copy of its source's, and the model sees the host's value at every position.
+"""
 
 import functools
-import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from ..layout import PairLayout
-from ..ops.chooser import choose
-from .axes import Extent, without_repeats
-from .probing import has_values
-from .program import Term
-from .session import Call, identity, remember
-from .tracing import LOWEST, MASKED
-
-
-def _ranges(counts: Tensor, total: int) -> tuple[Tensor, Tensor]:
-    """For ranges of these lengths, end to end: each element's range and its place in it."""
-    owner = torch.repeat_interleave(counts, output_size=total)
-    starts = (counts.cumsum(0) - counts).index_select(0, owner)
-    return owner, torch.arange(total, device=counts.device) - starts
 
 
 class Tokens:
-    """The first `lengths[graph]` tokens of each padded row."""
+    """Which positions of [graphs, length] are computed. Positions are flat indices in NumPy."""
 
-    def __init__(self, extent: Extent, lengths: Sequence[int], device: torch.device) -> None:
-        self.extent, self.lengths = extent, lengths
+    def __init__(
+        self, graphs: int, length: int, device: torch.device, hidden: Any = (), repeats: Any = ()
+    ) -> None:
+        """The positions `hidden[repeats]` are dropped. Each repeats its predecessor there."""
+        self.shape, self.drops = (graphs, length), len(repeats) > 0
+        is_kept = np.ones(self.shape, bool)
+        if self.drops:
+            self.dropped = hidden[repeats]
+            is_kept.flat[self.dropped] = False
+            self.kept = np.flatnonzero(is_kept)
+            self.pairs = torch.from_numpy(np.flatnonzero(is_kept[:, :, None] & is_kept[:, None]))
+            self.source = is_kept.cumsum() - 1
+            """Each position's row among the packed tokens."""
+            heads = np.where(is_kept.flat[hidden], self.source[hidden], 0)
+            self.source[hidden] = np.maximum.accumulate(heads)
+        counts = is_kept.sum(1)
         with torch._C._DisableTorchDispatch():  # the sizes have values, also beside fake tensors
-            sizes = torch.tensor(lengths, device="cpu")
-        pairs = sum(n * n for n in lengths)
-        own = torch.arange(pairs, dtype=torch.int32, device=device)
-        self.layout = PairLayout.of(sizes, own, distinct=True)
-        self.counts = sizes if own.is_cpu else self.layout.graph_spans()[1].long()
-        self.graph_of, self.place_of = _ranges(self.counts, sum(lengths))
-        self._by_graph = torch.add(self.place_of, self.graph_of, alpha=extent.tokens)
-        query, key = _ranges(self.counts.index_select(0, self.graph_of), pairs)
-        self.pairs = torch.add(key, self._by_graph.index_select(0, query), alpha=extent.tokens)
-        """Each pair's place among the padded pairs."""
-        self.drops_padding = min(lengths) < extent.tokens
+            sizes = torch.from_numpy(counts)
+        ids = torch.arange(int(counts @ counts), dtype=torch.int32, device=device)
+        self.layout = PairLayout.of(sizes, ids, distinct=True)
 
-    @functools.cached_property
-    def _by_place(self) -> Tensor:
-        return torch.add(self.graph_of, self.place_of, alpha=self.extent.graphs)
+    def select(self, x: Tensor, positions: Any) -> Tensor:
+        """Rows of [graphs or 1, length or 1, features], without a copy of the others."""
+        graphs, length = self.shape
+        x = x if x.shape[:2] == self.shape else x.expand(graphs, length, -1)
+        if x.stride(0) < x.stride(1):
+            x, positions = x.transpose(0, 1), positions % length * graphs + positions // length
+        return x.flatten(0, 1).index_select(0, torch.from_numpy(positions))
 
     def pack(self, x: Tensor) -> Tensor:
-        """[graphs, tokens, features], or 1 in place of any of them, to [tokens, features]."""
-        if x.shape[0] == 1 < self.extent.graphs:
-            return x[0] if x.shape[1] == 1 else x[0].index_select(0, self.place_of)
-        if x.shape[1] == 1 < self.extent.tokens:
-            return x[:, 0].index_select(0, self.graph_of)
-        if x.stride(0) < x.stride(1) and x.shape[0] > 1:
-            return x.transpose(0, 1).flatten(0, 1).index_select(0, self._by_place)
-        x = x.flatten(0, 1)
-        return x.index_select(0, self._by_graph) if self.drops_padding else x
+        """[graphs or 1, length or 1, features] to [tokens or 1, features]."""
+        if x.shape[:2] == (1, 1):
+            return x[0]
+        return self.select(x, self.kept) if self.drops else x.expand(*self.shape, -1).flatten(0, 1)
 
-    def unpack(self, x: Tensor, graph_major: bool, with_noise: bool = False) -> Tensor:
-        """To [graphs, tokens, features], with zeros in the padding."""
-        graphs, tokens = self.extent
-        graph_major = graph_major or graphs == 1
-        if self.drops_padding or not graph_major:
-            padded = x.new_zeros((graphs * tokens, x.shape[1]))
-            if with_noise:
-                padded += 10 * torch.arange(padded.numel(), device=x.device).sin().view_as(padded)
-            x = padded.index_copy_(0, self._by_graph if graph_major else self._by_place, x)
-        if graph_major:
-            return x.contiguous().view(graphs, tokens, -1)
-        return x.view(tokens, graphs, -1).transpose(0, 1)
+    def pack_pairs(self, x: Tensor) -> Tensor:
+        """[graphs, length, length, ...] to [pairs, ...]."""
+        return x.flatten(0, 2).index_select(0, self.pairs) if self.drops else x.flatten(0, 2)
 
-
-class Packing(NamedTuple):
-    tokens: Tokens
-    table: Tensor
-    layout: PairLayout
-    factor: Tensor | None
-    """[heads] or [1]: a learned factor of the scores."""
-    is_tabled: bool
-    """Whether the bias came as a table, or there is none."""
-    has_keys: Tensor | None
-    """[tokens, heads or 1]. Only if a mask's finite fill may replace all of some query's scores."""
+    def unpack(self, x: Tensor, graph_major: bool) -> Tensor:
+        """To [graphs, length, features], with the graphs or the tokens first in memory."""
+        if not self.drops:
+            x = x.contiguous().view(*self.shape, -1)
+            return x if graph_major else x.transpose(0, 1).contiguous().transpose(0, 1)
+        (graphs, length), width = self.shape, x.shape[1]
+        strides = (length * width, width, 1) if graph_major else (width, graphs * width, 1)
+        padded = x.new_empty_strided((graphs, length, width), strides)
+        source = self.source if graph_major else self.source.reshape(self.shape).T.ravel()
+        rows = padded.as_strided((graphs * length, width), (width, 1))
+        torch.index_select(x.detach(), 0, torch.from_numpy(source), out=rows)
+        return padded
 
 
-def _scores(
-    terms: Sequence[tuple[Term, Tensor | None]],
-    call: Call | None,
-    zero: Tensor,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The scores for q.k = 0, and a learned factor of q.k.
+@functools.lru_cache(16)
+@torch.inference_mode(False)
+def _all_tokens(graphs: int, length: int, device: torch.device) -> Tokens:
+    return Tokens(graphs, length, device)
 
-    They stay rows with ids for as long as they can. Then they are [graphs, queries, keys, heads],
-    with 1 for each axis that nothing varies along, and the ids are None.
+
+def all_tokens(graphs: int, length: int, device: torch.device) -> Tokens:
+    """Drops nothing. It is cached, since a CUDA graph can replay no copy of a layout to the GPU."""
+    is_fake = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return (Tokens if is_fake else _all_tokens)(graphs, length, device)
+
+
+def unpack(
+    out: Tensor,
+    tokens: Tokens,
+    graph_major: bool,
+    sources: Sequence[tuple[Tensor, Tensor]],
+    on_reached: Callable[[], None] | None,
+) -> Tensor:
+    """`tokens.unpack` with gradients. `sources` are the layer's inputs, packed and padded."""
+    if not (tokens.drops and out.requires_grad):
+        return tokens.unpack(out, graph_major)
+    sources = [(x, y) for x, y in sources if x.requires_grad and y.shape[1] > 1]
+    padded = [y.expand(*tokens.shape, *y.shape[2:]) for _, y in sources]
+    return _Unpack.apply(out, tokens, graph_major, on_reached, [x for x, _ in sources], *padded)
+
+
+class _Unpack(torch.autograd.Function):
+    """Gives every position the host's gradient, although tokens were dropped.
+
+    The gradient of a dropped token joins its source's, which is right for the weights. But the two
+    tokens' inputs may come from different places, so each share is then moved back to its own row.
+    As a rule no gradient reaches the padding, and there is nothing to move.
     """
-    rows, factor = zero.view(1, 1), None
-    ids: Tensor | None = zero.int().view(1, 1, 1)
-    is_zero = True
-    for term, operand in terms:
-        if operand is None:
-            rows = rows * term.number
-        elif term.kind in ("multiply", "divide"):
-            number = operand[0, 0, 0].to(zero.dtype) ** (1 if term.kind == "multiply" else -1)
-            # The infinities of a mask would make the factor's gradient NaN.
-            rows = rows.where(rows <= MASKED, rows.clamp(min=MASKED) * number)
-            factor = number if factor is None else factor * number
-        elif term.kind == "add" and is_zero and call and (table := call.table_of(operand)):
-            rows, ids = table.rows.to(zero.dtype), table.ids
-            rows, is_zero = rows if term.number == 1 else rows * term.number, False
-        elif term.kind == "add":
-            operand = without_repeats(operand, 4).to(zero.dtype)
-            operand = operand if term.number == 1 else operand * term.number
-            rows = operand if is_zero else (rows if ids is None else rows[ids]) + operand
-            ids, is_zero = None, False
-        else:
-            mask, is_zero = without_repeats(operand, 4), False
-            mask = mask if term.kind == "mask" else ~mask
-            if ids is not None and mask.shape[3] == 1:
-                ids = torch.where(mask[..., 0], rows.shape[0], ids)
-                rows = torch.cat([rows, rows.new_full((1, rows.shape[1]), term.number)])
-            else:
-                rows, ids = torch.where(mask, term.number, rows if ids is None else rows[ids]), None
-    return rows, ids, factor
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        out: Tensor,
+        tokens: Tokens,
+        graph_major: bool,
+        on_reached: Callable[[], None],
+        packed: Sequence[Tensor],
+        *padded: Tensor,
+    ) -> Tensor:
+        ctx.tokens, ctx.on_reached, ctx.shapes = tokens, on_reached, [x.shape for x in padded]
+        ctx.edges = [get_gradient_edge(x) for x in (out, *packed)]
+        return tokens.unpack(out, graph_major)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        tokens = ctx.tokens
+        own, extra = tokens.select(grad, tokens.kept), tokens.select(grad, tokens.dropped)
+        moves: list[Any] = [None] * len(ctx.shapes)
+        is_reached = bool(extra.count_nonzero())
+        if is_reached:
+            ctx.on_reached()
+            moves = _moves(ctx, own, extra) if moves else moves
+        if is_reached or extra.requires_grad:
+            own = own.index_add(0, torch.from_numpy(tokens.source[tokens.dropped]), extra)
+        return own, None, None, None, None, *moves
 
 
-def _sizes(attends: Tensor, states: Tensor) -> Tensor:
-    """Each graph's tokens before its padding. `attends` is [graphs, queries, keys], or 1 for any.
+def _moves(ctx: Any, own: Tensor, extra: Tensor) -> list[Tensor]:
+    """For each padded input, what takes the dropped tokens' gradients from their sources to them.
 
-    Padding comes last, and no other token attends to it. Some hosts let it attend to itself, as
-    a lone atom does; it then differs from one by its zero state. A graph that fits no such
-    pattern gets 0.
+    One backward pass through the layer serves one dropped token of every source, and with it the
+    next tokens whose gradient is the same, as under a mean.
     """
-    graphs, tokens, _ = states.shape
-    places = torch.arange(1, tokens + 1, device=states.device)
-    if attends.shape[1] == 1:
-        return (attends[:, 0] * places).amax(1).expand(graphs)
-    attends = attends.float().expand(-1, tokens, tokens)
-    own = attends.diagonal(0, 1, 2)
-    queries, keys = attends.sum(1) - own, attends.sum(2) - own
-    is_real = queries + own * states.abs().amax(2) != 0
-    counts = (is_real * places).amax(1, keepdim=True)
-    # Padding attends to all real tokens, to none, or to a first one that all attend to.
-    is_choosy = (keys > (queries[:, :1] == tokens - 1)) & (keys < is_real.sum(1, keepdim=True))
-    # With a finite mask, a real token without any key attends to the padding too.
-    is_odd = torch.where(places > counts, is_choosy, keys + own == 0).any(1)
-    return counts[:, 0].masked_fill(is_odd, 0)
-
-
-def pack_pairs(
-    terms: Sequence[tuple[Term, Tensor | None]],
-    states: Tensor,
-    heads: int,
-    keeps_padding: bool,
-    call: Call | None,
-) -> Packing:
-    """Each term's operand is [graphs, queries, keys, heads], and `states` [graphs, tokens, width].
-
-    Waits for the device once, for the graphs' sizes, unless the call came with them.
-    """
-    extent = graphs, most = Extent(*states.shape[:2])
-    zero = states.new_zeros((), dtype=torch.promote_types(states.dtype, torch.float32))
-    rows, ids, factor = _scores(terms, call, zero)
-    told, found = call.lengths(extent) if call else None, None
-    shared = call.shared if call else {}
-    counts: tuple[int, ...] = (0,) * graphs
-    if not keeps_padding and (told or has_values(states)):
-        attends = ~(rows.detach().amax(-1) <= MASKED)  # NaN is to spread as it does in the host
-
-        def measure() -> tuple[Any, ...]:
-            pairs = attends if ids is None else attends.index_select(0, ids.flatten()).view_as(ids)
-            found = _sizes(pairs, states.detach())
-            return found, told or tuple(found.tolist()), ids  # alive, to keep their identity
-
-        # Tables for each layer have their ids in common, and as a rule their masked rows.
-        is_shared = attends.is_cpu and has_values(attends)
-        same = ids is not None and is_shared and (identity(ids), attends.numpy().tobytes())
-        found, counts, _ = remember(shared if same else {}, same, measure)
-    lengths = tuple([count or most for count in counts])
-    key = extent, lengths, states.device, torch.is_inference_mode_enabled()
-    tokens = remember(shared, key, lambda: Tokens(extent, lengths, zero.device))
-    if told and found is not None:
-        fits = (found > 0) & (found <= tokens.counts)
-        torch._assert_async(fits.all(), "the batch's sizes do not fit its masks")
-
-    has_keys = None
-    if not all(counts):  # a query may have no key, and then a finite mask's value matters
-        if any(term.kind in ("mask", "keep") and term.number > -math.inf for term, _ in terms):
-            is_key = ~(rows.detach() <= MASKED)
-            has_keys = tokens.pack((is_key if ids is None else is_key[ids]).any(2))
-        is_lowest = (rows < LOWEST) & rows.isfinite()
-        rows = torch.where(is_lowest, rows - rows.detach() + LOWEST, rows)
-
-    if ids is None:
-        table = rows.expand(graphs, most, most, -1).flatten(0, 2).index_select(0, tokens.pairs)
-        layout = tokens.layout
-    else:
-        chosen = ids.expand(graphs, most, most).flatten().index_select(0, tokens.pairs)
-        table, layout = rows, tokens.layout.with_ids(chosen)
-    table = table.expand(-1, heads)
-    if call and choose(call.settings.backend, states, table).name == "triton":
-        # Each layer is an operator of its own, so what all would repeat is done here: the sort
-        # for the table's gradient, and making a head's biases adjacent.
-        if table.requires_grad and not layout.distinct:
-            table, layout = F.embedding(layout.ids, table), tokens.layout
-        table = table.T.contiguous().T
-    else:
-        table = table.contiguous()
-    return Packing(tokens, table, layout, factor, ids is not None, has_keys)
+    tokens, is_recorded = ctx.tokens, torch.is_grad_enabled()
+    graphs, length = tokens.shape
+    dropped, sources = map(torch.from_numpy, (tokens.dropped, tokens.source[tokens.dropped]))
+    is_first = sources.diff(prepend=sources[:1] - 1) != 0
+    is_new = is_first | extra.roll(1, 0).ne(extra).any(1) | is_recorded
+    turns = is_new.cumsum(0)
+    turns = turns - turns.where(is_first, 0).cummax(0).values
+    moves = [own.new_zeros((graphs * length, *shape[2:])) for shape in ctx.shapes]
+    for turn in range(int(turns.max()) + 1):
+        members, leaders = turns == turn, (turns == turn) & is_new
+        direction = torch.zeros_like(own).index_copy(0, sources[leaders], extra[leaders])
+        shares = torch.autograd.grad(
+            ctx.edges[:1], ctx.edges[1:], [direction], True, is_recorded, allow_unused=True
+        )
+        targets, origins = dropped[members], torch.from_numpy(tokens.kept)[sources[members]]
+        for at, share in enumerate(shares):
+            if share is None:
+                continue
+            taken = given = share[sources[members]]
+            if len(ctx.shapes[at]) == 4:  # a bias: a token's own key moves with it
+                dense = share.new_zeros((graphs * length**2, share.shape[1]))
+                taken = dense.index_copy(0, tokens.pairs, share).unflatten(0, (-1, length))[origins]
+                keys, each = (
+                    torch.arange(length).repeat(len(targets), 1),
+                    torch.arange(len(targets)),
+                )
+                keys[each, targets % length], keys[each, origins % length] = (
+                    origins % length,
+                    targets % length,
+                )
+                given = taken[each[:, None], keys]
+            moves[at] = (
+                moves[at].to(share.dtype).index_add(0, targets, given).index_add(0, origins, -taken)
+            )
+    return [x.view(shape) for x, shape in zip(moves, ctx.shapes, strict=True)]

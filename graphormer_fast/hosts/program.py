@@ -1,114 +1,148 @@
-"""A host's layer as steps on packed tokens. `analysis` writes it, and `layers` runs it. Internal.
-
-A register is a [tokens, features] tensor. What does not depend on the hidden states, such as
-weights, masks and the bias, is a `Side`: the host's own operators compute it.
-"""
+"""Runs a traced layer on packed tokens, at any size."""
 
 import functools
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
-from .axes import Arrangement
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Some columns of these registers, laid side by side."""
-
-    registers: tuple[int, ...]
-    columns: tuple[int, ...]
-
-    @functools.cached_property
-    def span(self) -> slice | None:
-        """The columns as a slice. One column that repeats is left to broadcasting."""
-        first, count = self.columns[0], len(self.columns)
-        if self.columns == (first,) * count:
-            return slice(first, first + 1)
-        is_run = self.columns == tuple(range(first, first + count))
-        return slice(first, first + count) if is_run else None
-
-    @functools.cached_property
-    def _indices(self) -> dict[torch.device, Tensor]:
-        return {}
-
-    def read(self, registers: dict[int, Tensor]) -> Tensor:
-        parts = [registers[number] for number in self.registers]
-        return self.take(parts[0] if len(parts) == 1 else torch.cat(parts, 1), 1)
-
-    def take(self, x: Tensor, axis: int) -> Tensor:
-        """The columns, of the registers or of the weights that made them."""
-        if self.span is not None:
-            if self.span != slice(0, x.shape[axis]):
-                x = x.narrow(axis, self.span.start, self.span.stop - self.span.start)
-            shape = *x.shape[:axis], len(self.columns), *x.shape[axis + 1 :]
-            return x if x.shape == shape else x.expand(shape)
-        if x.device not in self._indices:
-            with torch.inference_mode(False):
-                self._indices[x.device] = torch.tensor(self.columns, device=x.device)
-        return x.index_select(axis, self._indices[x.device])
+from ..ops.attention.op import attend
+from ..ops.layer.stack import run_layers
+from .arguments import Unsupported, flatten_call
+from .capture import Probe
+from .edits import has_values, stamp
+from .fusion import describer_of
+from .matching import Matcher, Output
+from .packing import unpack
+from .scope import Scope
+from .scores import Packing, PaddedScores
+from .signature import GRAPHS
+from .tracing import compile_graph, is_random, name_of
 
 
-class Side(NamedTuple):
-    """An operand of the `node`th operator that computes on hidden states."""
+class LayerProgram:
+    """It holds nothing of a module. Its `inputs` are sizes, arguments, weights and constants."""
 
-    node: int
-    operand: int
-    arrangement: Arrangement | None = None
-    """That of the operator's result, if the operand is broadcast to it."""
+    def __init__(self, probe: Probe) -> None:
+        """Raises `Unsupported` unless the layer is understood, and agrees with our version."""
+        (trace,) = probe.trace()
+        matched = Matcher(trace)
+        self.condition, self.constants = trace.condition, trace.constants
+        self.result_spec, self.stored = trace.result_spec, probe.stored
+        self.first_weight = 1 + len(trace.signature.axes)
+        self.states = 1 + trace.signature.states[0]
+        """The hidden states' index among the inputs."""
+        self.graph_first = trace.signature.axes[self.states - 1][0] == GRAPHS
+        self.outputs, self.values = matched.outputs, [x.meta["value"] for x in trace.results]
+        maps = [x for x, kind in zip(trace.results, self.outputs, strict=True) if kind is None]
+        self.maps = maps and trace.function_for(maps)
+        """Computes the results that our kernels do not, as a rule the attention weights."""
+        self.is_random = any(map(is_random, trace.graph.nodes))
+        self.scores, self.steps = matched.scores, compile_graph(matched.graph).forward
+        matmuls = [x for x in matched.graph.nodes if name_of(x) in ("linear", "matmul")]
+        self.has_feed_forward = sum(x > matched.attention for x in matmuls) > 1
 
+        function_for = functools.partial(trace.function_for, skipped=matched.on_states)
+        terms = [term.operand for term in self.scores.terms]
+        passed = [x for x in self.outputs if isinstance(x, Node)]
+        operands = matched.token_operands, matched.whole_operands, passed
+        self.operands = function_for(operands).call
+        self._with_terms, self._terms = function_for((operands, terms)).call, function_for(terms)
+        weights = range(self.first_weight, self.first_weight + len(probe.weights))
+        is_own = self._terms.is_random or any(at in weights for at in self._terms.used)
+        steps = [(x.kind, x.number) for x in self.scores.terms], self.scores.keyless_is_zero
+        self._formula = not is_own and repr((self._terms.code, steps, self.scores.heads))
+        """Equal for layers that make the same scores of the same arguments."""
 
-class Apply(NamedTuple):
-    """An operator on each token's features, or on each group of `group` of them."""
+        self.describe, self.not_fused = None, ""
+        try:
+            of_weights = function_for(matched.whole_operands)
+            if of_weights.is_random or min(of_weights.used, default=0) < self.first_weight:
+                raise Unsupported("has weights that change from call to call")
+            self.describe = describer_of(matched).forward
+        except Unsupported as reason:
+            self.not_fused = str(reason)
 
-    op: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    group: int | None
-    features: int
+        def ours(*tensors: Tensor) -> list[Any]:
+            inputs = [probe.signature.probe, *tensors, *self.constants]
+            return self.run(inputs, "reference", None, drops=0.0)[0]
 
-    @property
-    def name(self) -> str:
-        return self.op.overloadpacket.__name__
+        def theirs(*tensors: Tensor) -> list[Any]:
+            results = flatten_call([probe.run_host(*tensors)], {})[1]
+            return [kind and x for kind, x in zip(self.outputs, results, strict=True)]
 
+        probe.compare(ours, theirs)
 
-class Term(NamedTuple):
-    """What happens to the scores: `+ number * operand`, `* number * operand`, or a mask's fill."""
+    def _prepare(self, inputs: list[Any], backend: str, scope: Scope | None) -> tuple[Any, Any]:
+        """The operands and the scores. Layers with the same bias and masks share the scores."""
+        key, given, states = None, [inputs[at] for at in self._terms.used], inputs[self.states]
+        if scope and self._formula:
+            stamps = [(stamp(x), x.requires_grad and id(x)) for x in given]
+            key = self._formula, inputs[0], backend, states.dtype is torch.float64, stamps
+            if scope.scores and scope.scores[0] == key:
+                return self.operands(*inputs), scope.scores[1]
+        operands, tensors = self._with_terms(*inputs)
+        terms = [x._replace(operand=y) for x, y in zip(self.scores.terms, tensors, strict=True)]
+        on_cpu = states.is_cpu and has_values(states) and backend != "triton"
+        heads, keyless_is_zero = self.scores.heads, self.scores.keyless_is_zero
+        scores = PaddedScores(terms, operands[0][0], heads, keyless_is_zero, scope, on_cpu)
+        if scope and key:
+            scope.scores = key, scores, given  # alive, so that their ids stay theirs
+        return operands, scores
 
-    kind: Literal["add", "multiply", "divide", "mask", "keep"]
-    operand: Side | None
-    number: float
+    def run(
+        self,
+        inputs: list[Any],
+        backend: str,
+        scope: Scope | None,
+        on_reached: Callable[[], None] | None = None,
+        run_layer: Callable[..., Tensor] | None = None,
+        drops: float = 1.0,
+    ) -> tuple[list[Any], bool]:
+        """The result's tensors, with None for maps, and whether the bias came as a table.
 
+        With `on_reached`, equal padding is computed once. It is called if a gradient reaches such
+        padding. `run_layer` replaces our whole-layer kernels, and `drops` scales dropout's rates.
+        """
+        (padded, whole, passed), scores = self._prepare(inputs, backend, scope)
+        packing, packed = scores.packing(padded, on_reached is not None)
+        tokens, table, layout = packing.tokens, packing.table, packing.layout
+        sources = list(zip(packed, padded, strict=True))
+        if tokens.drops and packing.dense is not None:
+            table = table.view_as(table)  # this layer's own, so its gradient is this layer's alone
+            sources.append((table, packing.dense))
+        if not self.describe or packing.factors:
+            attention = functools.partial(self._attend, packing, table, backend, drops)
+            computed = list(self.steps(attention, packed, whole))
+        elif run_layer:
+            computed = [run_layer(self.describe(whole, drops), packed[0], table, layout)]
+        else:
+            computed = [
+                run_layers([self.describe(whole, drops)], packed[0], table, layout, backend)
+            ]
 
-class Attend(NamedTuple):
-    q: Rows
-    k: Rows
-    v: Rows
-    heads: int
-    scale: float
-    """All plain numbers that multiply q.k, wherever the host applies them."""
-    terms: tuple[Term, ...]
-    dropout_p: float
+        outputs, others = list[Any](), iter(passed)
+        for kind, value in zip(self.outputs, self.values, strict=True):
+            if not isinstance(kind, Output):
+                outputs.append(kind and next(others))
+                continue
+            graph_major = (value.strides[0] >= value.strides[1]) == kind.graph_first
+            if kind.follows_input and not inputs[self.states].is_contiguous():
+                graph_major = padded[0].stride(0) >= padded[0].stride(1)
+            rows = computed.pop(0).to(value.dtype)
+            out = unpack(rows, tokens, graph_major, sources, on_reached)
+            if scope:
+                scores.note_output(out, rows, packing)
+            outputs.append(out if kind.graph_first else out.transpose(0, 1))
+        return outputs, scores.came_as_table
 
-
-class Output(NamedTuple):
-    rows: Rows
-    graph_first: bool
-    graph_major: bool
-    """Whether the graphs come first among the axes, and in memory."""
-
-
-@dataclass
-class Program:
-    steps: dict[int, Apply | Attend]
-    """By the register that each one writes, in order. The first registers are the inputs."""
-    widths: list[int]
-    outputs: list[Output | Literal["side", "maps"]]
-    """Per tensor of the result. Maps are whatever we don't compute, as a rule attention weights."""
-    attend: Attend
-    outline: tuple[Any, ...]
-    """What a trace at another size must repeat."""
-    counts: dict[int, tuple[int, int]]
-    """Per node, the result's token axes and features."""
+    def _attend(
+        self, packing: Packing, table: Tensor, backend: str, drops: float, *qkv: Tensor
+    ) -> Tensor:
+        heads, rate, scale = self.scores.heads, self.scores.dropout * drops, self.scores.scale
+        q, k, v = (x.unflatten(1, (heads, -1)).to(qkv[2].dtype) for x in qkv)
+        table, *others = table.split(heads, 1) if packing.factors else [table]
+        factors = dict(zip(packing.factors, others, strict=True))
+        return attend(q, k, v, table, packing.layout, rate, scale, backend, **factors).flatten(1)

@@ -1,129 +1,136 @@
-"""Chooses the modules to accelerate, from what the example did. Internal."""
+"""Chooses the modules to replace, from what the example did."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 
-from .calls import Declined
-from .fingerprint import fingerprint
-from .inline import InlineBias
-from .layers import FastLayer
-from .outer import Outer
-from .plans import Plan
-from .relations import FastPairs
-from .session import Settings
-from .swapping import replacement_of, swap
-from .verification import set_mode
-from .watching import Watched
+from .arguments import Unsupported
+from .caller import Caller, InlineCaller
+from .example import observe
+from .layer import FastLayer
+from .pairs import FastPairs
+from .replacement import Options, replacement_of, swap
+from .report import AS_A_BIAS, is_within
+
+_MAPS_ARE_USED = Unsupported(
+    "returns attention maps or scores that the model uses",
+    remedy="The kernels keep none, so return them only if an argument asks for them",
+)
 
 
-def is_within(name: str, outer: str) -> bool:
-    return not outer or f"{name}.".startswith(f"{outer}.")
+class Selection:
+    def __init__(self, model: nn.Module, example: Callable[[], Any], options: Options) -> None:
+        self.model, self.example, self.options = model, example, options
+        self.parts, self.seen = dict(model.named_modules()), observe(model, example)
+        self.layers: dict[str, FastLayer] = {}
+        self.refusals: dict[str, Unsupported] = {}
 
-
-def _layer(
-    model: nn.Module, name: str, watched: Watched, settings: Settings
-) -> tuple[FastLayer, Plan]:
-    """Studied in both modes. Hooks come and go, so they count only when the layer is called."""
-    module, layer = model.get_submodule(name), FastLayer(settings, name)
-    signature, tensors = watched.calls[name]
-    if "forward" in vars(module):
-        raise Declined("has a patched forward")
-    try:
-        for training in (True, False):
-            set_mode(module, training)
-            mark = fingerprint(module, with_hooks=True)
-            plan, extent = layer.plan(module, mark, signature, tensors)
-            plan.bind(module, tensors, extent)
-            layer.sample = layer.sample or plan.sample
-    finally:
-        set_mode(module, False)
-    return layer, plan
-
-
-def choose_layers(model: nn.Module, watched: Watched, settings: Settings) -> dict[str, FastLayer]:
-    """Around each softmax: Graphormer's layer if there is one, else the most that is understood."""
-    chosen = {}
-    for chain in watched.chains:
-        found, reason = [], Declined("runs several softmaxes in its own forward")
-        blamed, is_blocked = chain[-1], False
-        for depth, name in reversed(list(enumerate(chain))):
-            if watched.softmaxes[name] > 1:
+    def run(self) -> None:
+        """Raises a `ValueError` if no layer can be replaced."""
+        while True:
+            callers, functions = self._replace_all()
+            observe(self.model, self.example, with_parts=False)
+            used = [name for name, layer in self.layers.items() if layer.are_maps_used]
+            if not used:
                 break
-            try:
-                layer, plan = _layer(model, name, watched, settings)
-                if plan.has_maps and not depth:
-                    raise Declined("returns its attention maps or scores")
-            except Declined as declined:
-                if not is_blocked:
-                    blamed, reason, is_blocked = name, declined, True
-                continue
-            found.append((name, layer, plan))
-            is_blocked = False
-            if plan.sketch is not None:
-                break
-        if found:
-            name, layer, plan = found[-1]
-            layer.obstacle = reason.about(blamed) if is_blocked else ""
-            chosen[name] = layer
-        else:
-            settings.left_alone[blamed] = str(reason)
-    return chosen
+            self.refusals |= dict.fromkeys(used, _MAPS_ARE_USED)
+        for module in functions:
+            if not replacement_of(module).is_table_used and not module._modules:
+                swap(module, None)  # a lone lookup gains nothing, unless its table is used further
+        if not any(layer.got_table for layer in self.layers.values()):
+            around_all = [x for x in callers if all(is_within(y, x) for y in self.layers)]
+            for name in [x for x in around_all if x in self.seen.calls][-1:]:
+                self.refusals.pop(name, None)
+                if self._replace(InlineCaller, name):
+                    observe(self.model, self.example, with_parts=False)
 
+    def _replace_all(self) -> tuple[list[str], list[nn.Module]]:
+        """Returns the names of the modules around the layers, and the functions of each pair."""
+        self.layers, self.options.skipped = {}, {}
+        for part in self.parts.values():
+            swap(part, None)
+        for chain in self.seen.chains:
+            self._choose_layer(chain)
+        if not self.layers:
+            raise ValueError(f"cannot accelerate this model: {self._why_no_layer()}")
+        callers = [
+            name
+            for name, part in self.parts.items()
+            if any(is_within(layer, name) and layer != name for layer in self.layers)
+            and type(part).forward is not nn.Module.forward
+            and not isinstance(part, nn.DataParallel | nn.parallel.DistributedDataParallel)
+        ]
+        for name in callers:
+            swap(self.parts[name], Caller(self.options, name))
+        return callers, self._choose_pair_functions()
 
-def callers_of(layers: dict[str, FastLayer], watched: Watched) -> list[str]:
-    """The modules that were running when a layer was called, outer ones first."""
-    found: dict[str, None] = {}
-    for chain in watched.chains:
-        for name in layers.keys() & set(chain):
-            found |= dict.fromkeys(chain[: chain.index(name)])
-    return [name for name in found if name not in layers]
-
-
-def choose_pairs(
-    model: nn.Module, watched: Watched, layers: dict[str, FastLayer], settings: Settings
-) -> Iterator[str]:
-    """Swaps the outermost modules that are functions of each pair, and yields their names."""
-    extents = [x.sample.extent_of(watched.calls[name][1]) for name, x in layers.items() if x.sample]
-    shapes = {(b, n, n) for b, t in filter(None, extents) for n in (t, t - 1)}
-    taken = list(layers)
-    for name, (signature, tensors) in watched.calls.items():
-        module = model.get_submodule(name)
-        is_free = not any(is_within(name, x) or is_within(x, name) for x in taken)
-        if not is_free or "forward" in vars(module) or replacement_of(module):
-            continue
-        gives_pairs = any(
-            y.count(n) > 1 for y in watched.results.get(name, ()) for _, n, _ in shapes
+    def _why_no_layer(self) -> str:
+        if not self.seen.chains:
+            return "the example ran no softmax attention in it; check that it calls this very model"
+        name = next(iter(self.seen.chains))[-1]
+        return ". ".join(
+            filter(None, (self.refusals[name].about(name), self.refusals[name].remedy))
         )
-        if gives_pairs and any(x.shape[:3] in shapes for x in tensors):
-            pairs = FastPairs(settings, name)
-            try:
-                pairs.plan(module, fingerprint(module, with_hooks=True), signature, tensors)
-            except Declined as reason:
-                settings.padded_pairs[name] = str(reason)
-                continue
-            swap(module, pairs)
-            taken.append(name)
-            yield name
 
-
-def choose_inline(
-    model: nn.Module, watched: Watched, layers: dict[str, FastLayer], callers: list[str]
-) -> Outer | None:
-    """The innermost caller of all layers whose own forward makes their bias of each pair alone."""
-    for name in reversed(callers):
-        module = model.get_submodule(name)
-        outer: Outer = replacement_of(module)
-        if all(is_within(layer, name) for layer in layers):
-            paths = [layer.removeprefix(name).lstrip(".") for layer in layers]
-            args, kwargs = watched.calls[name][0].fill(watched.calls[name][1])
+    def _replace(self, kind: Any, name: str) -> Any:
+        """Returns the module's program for the example's call, or None if it has none."""
+        module, before = self.parts[name], replacement_of(self.parts[name])
+        if "forward" in vars(module):
+            self.refusals[name] = Unsupported("has a patched forward")
+        if name not in self.refusals:
+            swap(module, kind(self.options, name))
             try:
-                inline = InlineBias(
-                    outer.settings, name, paths, next(iter(layers.values())).bias_slot
-                )
-                inline.prepare(module, args, kwargs)
-            except Declined:
-                continue
-            outer.inline = inline
-            return outer
-    return None
+                return replacement_of(module).lookup(module, *self.seen.calls[name])[0]
+            except Unsupported as reason:
+                self.refusals[name] = reason.copy()
+                swap(module, before)
+        return None
+
+    def _choose_layer(self, chain: tuple[str, ...]) -> None:
+        """Around a softmax: Graphormer's layer if there is one, else the most that is understood.
+
+        The modules within it stand by, and take over in a call that it cannot serve.
+        """
+        names, programs = [name for name in chain if self.seen.softmaxes[name] == 1], {}
+        if not names:
+            self.refusals[chain[-1]] = Unsupported("runs several softmaxes in its own forward")
+        for name in names:
+            program = self._replace(FastLayer, name)
+            if program and program.maps and not name:  # no caller is there to leave them unread
+                self.refusals[name] = _MAPS_ARE_USED
+            elif program:
+                programs[name] = program
+                if program.describe:
+                    break
+        chosen = max(programs, key=lambda x: bool(programs[x].describe), default=None)
+        for name in names:
+            if chosen is None or not is_within(name, chosen) or name in self.refusals:
+                swap(self.parts[name], None)
+            elif name != chosen:
+                swap(self.parts[name], FastLayer(self.options, name))
+        if chosen is None:
+            self.options.skipped[chain[-1]] = self.refusals[chain[-1]].about("it")
+            return
+        self.layers[chosen] = replacement_of(self.parts[chosen])
+        outer = chain[chain.index(chosen) - 1]
+        if outer in self.refusals and not programs[chosen].has_feed_forward:
+            self.options.skipped[chosen] = self.refusals[outer].about("the module around it")
+
+    def _choose_pair_functions(self) -> list[nn.Module]:
+        """The outermost modules beside the layers that are functions of each pair."""
+        shapes = set()
+        for name, layer in self.layers.items():
+            graphs, tokens = layer.example.sizes_of(self.seen.calls[name][1])  # type: ignore[union-attr, misc]
+            shapes |= {(graphs, n, n) for n in (tokens, tokens - 1)}
+        taken, chosen = [*self.layers, *self.options.skipped], list[str]()
+        for name, (_, tensors) in self.seen.calls.items():
+            is_free = not any(is_within(name, x) or is_within(x, name) for x in taken + chosen)
+            results = self.seen.result_shapes.get(name, ())
+            gives_pairs = any(shape.count(n) > 1 for shape in results for _, n, _ in shapes)
+            if is_free and gives_pairs and any(x.shape[:3] in shapes for x in tensors):
+                if self._replace(FastPairs, name):
+                    chosen.append(name)
+                else:
+                    self.options.skipped[name] = AS_A_BIAS + self.refusals[name].about("it")
+        return [self.parts[name] for name in chosen]

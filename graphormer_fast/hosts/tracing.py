@@ -1,158 +1,81 @@
-"""Records the operators that a host's code runs, and replays some of them. Internal."""
+"""Traces a host's module with `make_fx`, once for all sizes, and cuts its graph into functions."""
 
+import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.printers import PythonPrinter
 
-from .calls import Declined, take_apart
+from .arguments import TreeSpec, Unsupported, flatten
+from .signature import Signature, Sizes, shape_at
 
 aten = torch.ops.aten
-
-MASKED = -9000.0
-"""A score this low gets no weight. Hosts mask with -inf, -1e9 or -1e4, which bf16 rounds up."""
-LOWEST = -1e30
-"""The kernels scale scores before the exponential, which must not make finite ones infinite."""
-
-# Composite operators that are recorded whole. All others are taken apart.
-_WHOLE = frozenset("linear matmul dropout dropout_ layer_norm rms_norm softmax".split())
-_COPIES = frozenset("clone _to_copy _unsafe_view repeat lift_fresh lift_fresh_copy".split())
-# Ways to see a tensor's values or gradient that pass no operator.
-_SPIES = frozenset("tolist numpy __array__ data_ptr register_hook retain_grad __repr__".split())
-
-Source = int | str | Tensor
-"""A call's tensor by its slot, a module's by its path, or a constant."""
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_SECOND_IS_TEMPLATE = frozenset("type_as expand_as view_as reshape_as to".split())
+# `make_fx` keeps some of its state in globals.
+_lock = threading.Lock()
 
 
 class Value(NamedTuple):
-    """A tensor as an operator saw it."""
+    """Where a node's tensor lies at the probe's sizes."""
 
-    number: int
     storage: int
+    storage_size: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
     dtype: torch.dtype
-    on_states: bool
-    """Whether it depends on the tokens' hidden states."""
+    formula: str
+    """The shape at any size, for `evaluate`."""
 
 
-class Blank(NamedTuple):
-    """A tensor of which only the shape and type are used, as in `zeros_like`."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
+@functools.cache
+def _compiled(formula: str) -> Callable[[Sizes], Any]:
+    return eval(f"lambda sizes: {formula}", {"math": math, "torch": torch})
 
 
-class Node(NamedTuple):
-    op: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    operands: tuple[Value, ...]
-    results: tuple[Value, ...]
-
-    @property
-    def name(self) -> str:
-        return self.op.overloadpacket.__name__
-
-    @property
-    def named(self) -> dict[str, Any]:
-        names = [argument.name for argument in self.op._schema.arguments]
-        return dict(zip(names, self.args, strict=False)) | self.kwargs
-
-    @property
-    def on_states(self) -> bool:
-        return any(value.on_states for value in self.operands)
-
-    @property
-    def writes(self) -> bool:
-        return self.op._schema.is_mutable and torch.Tag.inplace_view not in self.op.tags
-
-    @property
-    def is_view(self) -> bool:
-        storages = {value.storage for value in self.operands}
-        return not self.writes and all(value.storage in storages for value in self.results)
-
-    @property
-    def computes(self) -> bool:
-        """Views and copies come and go with strides and dtypes; the other operators do not."""
-        return not self.is_view and self.name not in _COPIES
-
-    @property
-    def is_random(self) -> bool:
-        return torch.Tag.nondeterministic_seeded in self.op.tags or "dropout" in self.name
-
-    @property
-    def outline(self) -> tuple[Any, ...]:
-        """The operator and its single numbers. Lists of numbers are sizes."""
-        numbers = [x for x in (*self.args, *self.kwargs.values()) if isinstance(x, int | float)]
-        return self.name, *(max(x, MASKED) for x in numbers)
+def evaluate(formula: str, sizes: Sizes) -> Any:
+    """`formula` is one of torch's symbolic expressions, printed as Python in terms of `sizes`."""
+    return _compiled(formula)(sizes)
 
 
-def substitute(value: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
-    """An operator's arguments, with `function` applied to each of this `kind`."""
-    if isinstance(value, kind):
-        return function(value)
-    if type(value) in (list, tuple):
-        return type(value)([substitute(item, kind, function) for item in value])
-    if type(value) is dict:
-        return {name: substitute(item, kind, function) for name, item in value.items()}
-    return value
+def blank(formula: str, sizes: Sizes, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Stands for a tensor of which only the shape and type are used, as in `zeros_like`."""
+    return torch.empty((), dtype=dtype, device=device).expand(evaluate(formula, sizes))
 
 
-@dataclass
-class Trace:
-    nodes: list[Node] = field(default_factory=list)
-    sources: dict[Value, Source] = field(default_factory=dict)
-    form: Any = None
-    """The result without its tensors."""
-    results: list[Value] = field(default_factory=list)
-
-    def formula_of(self, value: Value) -> str:
-        """Equal for tensors that the same operators made of the same sources."""
-        node = next(
-            (x for x in self.nodes if any(y.number == value.number for y in x.results)), None
-        )
-        is_written = any(x.writes and x.results[0].storage == value.storage for x in self.nodes)
-        if node is None or node.is_random or is_written or len(node.results) > 1:
-            return f"#{value.number}"
-        return repr((node.op, substitute((node.args, node.kwargs), Value, self.formula_of)))
-
-    def needed_for(self, wanted: Iterable[Value]) -> list[Node]:
-        """In order, the nodes that these values depend on, writes to their storages included."""
-        storages = {value.storage for value in wanted}
-        needed = []
-        for node in reversed(self.nodes):
-            if any(value.storage in storages for value in node.results):
-                needed.append(node)
-                storages.update(value.storage for value in node.operands)
-        return needed[::-1]
+def name_of(node: Any) -> str:
+    """The operator's name, the same for its in-place form."""
+    return getattr(node.target, "__name__", "").partition(".")[0].strip("_")
 
 
-def replay(nodes: Sequence[Node], tensors: dict[int, Tensor], device: torch.device) -> None:
-    """Adds the nodes' results to `tensors`, which holds their sources by number."""
-
-    def real(item: Any) -> Any:
-        if isinstance(item, Value):
-            return tensors[item.number]
-        if isinstance(item, Blank):
-            return torch.empty((), dtype=item.dtype, device=device).expand(item.shape)
-        return device if item.type == "meta" else item
-
-    for node in nodes:
-        args, kwargs = substitute((node.args, node.kwargs), Value | Blank | torch.device, real)
-        out = node.op(*args, **kwargs)
-        for value, tensor in zip(node.results, _as_list(out), strict=True):
-            tensors[value.number] = tensor
+def named_arguments(node: Any) -> dict[str, Any]:
+    names = [argument.name for argument in node.target._schema.arguments]
+    return dict(zip(names, node.args, strict=False)) | node.kwargs
 
 
-def _as_list(out: Any) -> list[Tensor]:
-    return [x for x in (out if isinstance(out, tuple | list) else [out]) if isinstance(x, Tensor)]
+def writes(node: Any) -> bool:
+    is_mutable = hasattr(node.target, "_schema") and node.target._schema.is_mutable
+    return is_mutable and torch.Tag.inplace_view not in node.target.tags
+
+
+def is_random(node: Any) -> bool:
+    is_seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_seeded or "dropout" in name_of(node)
+
+
+def tensor_inputs(node: Node) -> list[Node]:
+    return [x for x in node.all_input_nodes if x.meta.get("storages")]
 
 
 def _attention(
@@ -166,6 +89,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    """SDPA, which gives zeros to a query without keys."""
     if enable_gqa:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     scores = q @ k.transpose(-1, -2) * (q.shape[-1] ** -0.5 if scale is None else scale)
@@ -175,135 +99,192 @@ def _attention(
         scores = scores.masked_fill(~attn_mask, -math.inf)
     elif attn_mask is not None:
         scores = scores + attn_mask
-    return torch.dropout(scores.softmax(-1), dropout_p, True) @ v
+    return torch.dropout(scores.softmax(-1).nan_to_num(), dropout_p, True).to(v.dtype) @ v
 
 
-def _product_plus(added: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+def _add_matmul(added: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
     product = a @ b if alpha == 1 else a @ b * alpha
     return product.add(added, alpha=beta) if beta else product
 
 
-_SPELLED_OUT: dict[str, Callable[..., Tensor]] = {
-    "scaled_dot_product_attention": _attention,
-    "addmm": _product_plus,
-    "baddbmm": _product_plus,
-    "bmm": torch.matmul,
-    "mm": torch.matmul,
+def _dropout(x: Tensor, p: float, train: bool) -> Any:
+    return NotImplemented if p and train else x
+
+
+_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.scaled_dot_product_attention.default: _attention,
+    aten.addmm.default: _add_matmul,
+    aten.baddbmm.default: _add_matmul,
+    aten.einsum.default: aten.einsum.default.decompose,
+    aten.dropout.default: _dropout,
+    aten.dropout_.default: _dropout,
 }
 
 
-class PlainMode(TorchDispatchMode):
-    """A dispatch mode that does not import the compiler, which takes seconds."""
+class Trace:
+    """The FX graph of `function(*tensors)`, for tensors of a signature and then the `weights`.
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
+    The graph's inputs are the sizes, those tensors and `constants`. A tensor's node has a `Value`
+    as its `meta["value"]`, and `meta["is_view"]` says whether it only points at older memory.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], signature: Signature, weights: Sequence[Tensor]
+    ) -> None:
+        self.signature, self.result_spec = signature, TreeSpec()
+        shapes = ShapeEnv(duck_shape=False)
+        mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
+        mode.cache_enabled = False  # with symbolic sizes, filling it takes as long as the trace
+        template = torch.empty(()).expand(signature.probe)
+        sizes: Any = mode.from_tensor(template, static_shapes=False).shape
+        self._symbols = {str(size): f"sizes[{at}]" for at, size in enumerate(sizes)}
+        with mode:
+            given = [
+                torch.empty(shape_at(axes, sizes), dtype=dtype, device=signature.device)
+                for axes, dtype in zip(signature.axes, signature.dtypes, strict=True)
+            ]
+            given += [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in weights]
+
+        def flat(*tensors: Tensor) -> list[Tensor]:
+            results: list[Tensor] = []
+            self.result_spec = flatten(function(*tensors), results)
+            return results
+
+        options = {"tracing_mode": "symbolic", "pre_dispatch": True, "_allow_non_fake_inputs": True}
+        with _lock:
+            module = make_fx(flat, _DECOMPOSITIONS, **options)(*given)  # type: ignore[arg-type]
+        if any(size.node.expr.is_number for size in sizes[signature.is_single : 2]):
+            raise Unsupported("turns the number of graphs or tokens into a Python number")
+        self.graph = module.graph
+        self.output: Any = list(self.graph.nodes)[-1]
+        self.condition = (
+            " and ".join({f"({self._print(x.expr)})": 0 for x in shapes.guards}) or "True"
+        )
+        """What the host's code assumed of the sizes, as in `if tokens < 100`."""
+        self.constants: list[Tensor] = []
+        self._normalize(module)
+        self.inputs = [node for node in self.graph.nodes if node.op == "placeholder"]
+        self.results: list[Node] = list(self.output.args[0])
+        self._annotate()
+
+    def _print(self, expression: Any) -> str:
+        def symbol(match: re.Match[str]) -> str:
+            if match[0] not in self._symbols:
+                raise Unsupported("makes a tensor whose shape depends on another's values")
+            return self._symbols[match[0]]
+
+        return re.sub(r"\b(s|u|zu?f)\d+\b", symbol, PythonPrinter().doprint(expression))
+
+    def _formula(self, shape: Iterable[Any]) -> str:
+        parts = [self._print(n.node.expr) if isinstance(n, _SYMBOLIC) else str(n) for n in shape]
+        return f"({''.join(f'{part}, ' for part in parts)})"
+
+    def _normalize(self, module: GraphModule) -> None:
+        """Makes sizes and constants inputs, so that a node depends only on values that it reads."""
+        graph = self.graph
+        with graph.inserting_before(next(iter(graph.nodes))):
+            self.sizes = graph.placeholder("sizes")
+        for node in list(graph.nodes):
+            name, value = name_of(node), node.meta.get("val")
+            if node.op == "get_attr":
+                constant = node.meta["val"] = getattr(module, node.target)
+                if type(constant) is FakeTensor or not isinstance(constant, Tensor):
+                    raise Unsupported("computes something that torch cannot trace")
+                node.op = "placeholder"
+                self.constants.append(constant)
+            elif isinstance(value, _SYMBOLIC):
+                node.target, node.args = evaluate, (self._print(value.node.expr), self.sizes)
+            elif name == "slice" and node.args[2:] == (0, sys.maxsize):  # as in x[:, :, 1:]
+                node.replace_all_uses_with(node.args[0])
+                graph.erase_node(node)
+            elif name in ("enter_autocast", "exit_autocast", "set_grad_enabled"):
+                if name == "set_grad_enabled" or self.signature.autocast or True in node.args[2:3]:
+                    raise Unsupported("switches gradients or autocast on or off")
+            elif name.startswith("new_") or name.endswith("_like") or name in _SECOND_IS_TEMPLATE:
+                at = int(name in _SECOND_IS_TEMPLATE)
+                like = node.args[at].meta["val"] if isinstance(node.args[at], Node) else None
+                if isinstance(like, Tensor):
+                    with graph.inserting_before(node):
+                        where = self._formula(like.shape), self.sizes, like.dtype, like.device
+                        node.update_arg(at, graph.call_function(blank, where))
+                    with like.fake_mode if isinstance(like, FakeTensor) else torch.no_grad():
+                        node.args[at].meta["val"] = torch.empty_like(like)
+
+    def _annotate(self) -> None:
+        def hint(n: Any) -> int:
+            return n if isinstance(n, int) else evaluate(self._print(n.node.expr), probe)
+
+        probe, seen = self.signature.probe, set[int]()
+        for node in self.graph.nodes:
+            value = node.meta.get("val") if node.op != "output" else None
+            tensors = [x for x in _as_list(value) if isinstance(x, Tensor)]
+            storages = node.meta["storages"] = {x.untyped_storage()._cdata for x in tensors}
+            node.meta["is_view"] = storages <= seen and not writes(node)
+            seen |= storages
+            if isinstance(value, Tensor):
+                node.meta["value"] = Value(
+                    min(storages),
+                    hint(value.untyped_storage().nbytes()) // value.element_size(),
+                    tuple(map(hint, value.shape)),
+                    tuple(map(hint, value.stride())),
+                    hint(value.storage_offset()),
+                    value.dtype,
+                    self._formula(value.shape),
+                )
+        given = set().union(*(node.meta["storages"] for node in self.inputs))
+        if any(writes(node) and node.meta["storages"] & given for node in self.graph.nodes):
+            raise Unsupported("changes an argument, a weight or a buffer in place")
+
+    def needed_for(self, wanted: Iterable[Node], skipped: Iterable[Node] = ()) -> list[Node]:
+        """In order, the nodes that these depend on, with the writes to their memory."""
+        needed, storages, skipped = set(wanted), set(), set(skipped)
+        for node in wanted:
+            storages |= node.meta.get("storages", set())
+        for node in reversed(self.graph.nodes):
+            if node in needed or (
+                node not in skipped and writes(node) and node.meta["storages"] & storages
+            ):
+                needed.update([node, *node.all_input_nodes])
+                storages.update(*(x.meta.get("storages", ()) for x in node.all_input_nodes))
+        return [node for node in self.graph.nodes if node in needed]
+
+    def function_for(self, wanted: Any, skipped: Iterable[Node] = ()) -> "Function":
+        """Computes a nest of nodes from all of the graph's inputs."""
+        leaves: list[Node] = []
+        map_arg(wanted, leaves.append)
+        graph, nodes = Graph(), self.needed_for(leaves, skipped)
+        copies = {node: graph.placeholder(f"input_{at}") for at, node in enumerate(self.inputs)}
+        for node in nodes:
+            if node not in copies:
+                args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+                copies[node] = graph.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
+        graph.output(map_arg(wanted, copies.__getitem__))
+        used = [at for at, node in enumerate(self.inputs) if at and node in nodes]
+        module = compile_graph(graph)
+        return Function(module.forward, module.code, used, any(map(is_random, nodes)))
+
+    def number_of(self, x: Any) -> float | None:
+        """The value of a Python number, or of a tensor that the host makes of one."""
+        while isinstance(x, Node) and name_of(x) in ("lift_fresh_copy", "detach", "to"):
+            x = x.args[0]
+        if isinstance(x, Node) and name_of(x) in ("scalar_tensor", "full", "full_like", "new_full"):
+            x = x.args[-1]
+        elif isinstance(x, Node) and x in self.inputs[len(self.inputs) - len(self.constants) :]:
+            x = x.meta["val"].tolist()
+        return float(x) if isinstance(x, int | float) else None
 
 
-class _Recorder(PlainMode):
-    def __init__(self, is_meta: bool) -> None:
-        super().__init__()
-        self.trace, self.is_meta = Trace(), is_meta
-        self.seen: list[Tensor] = []  # alive, so that no id or storage is used twice
-        self.numbers: dict[int, int] = {}
-        self.on_states: set[int] = set()
-
-    def add(self, tensor: Tensor, source: Source | None = None, on_states: bool = False) -> Value:
-        self.numbers[id(tensor)] = len(self.seen)
-        self.seen.append(tensor)
-        if on_states:
-            self.on_states.add(tensor.untyped_storage()._cdata)
-        value = self.value(tensor)
-        if source is not None:
-            self.trace.sources[value] = source
-        return value
-
-    def value(self, x: Tensor) -> Value:
-        if id(x) not in self.numbers:
-            raise Declined("reads a tensor that is neither its own nor an argument")
-        storage = x.untyped_storage()._cdata
-        place = tuple(x.shape), x.stride(), int(x.storage_offset())
-        return Value(self.numbers[id(x)], storage, *place, x.dtype, storage in self.on_states)
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = op.overloadpacket.__name__, kwargs or {}
-        if name in ("dropout", "dropout_") and not (args[1] and args[2]):
-            return args[0]
-        if name == "lift_fresh" and id(args[0]) not in self.numbers:
-            self.add(args[0], args[0].clone())
-            if self.is_meta and args[0].dim():
-                with self:
-                    return args[0].to("meta")
-        if self.is_meta and "device" in kwargs:  # code for the CPU need not name the device
-            kwargs = kwargs | {"device": torch.device("meta")}
-        if name in _SPELLED_OUT:
-            with self:
-                return _SPELLED_OUT[name](*args, **kwargs)
-        if name not in _WHOLE:
-            with self:
-                out = op.decompose(*args, **kwargs)
-            if out is not NotImplemented:
-                return out
-        if torch.Tag.data_dependent_output in op.tags:
-            raise Declined("decides something in Python by a tensor's values")
-
-        shown = args
-        if name.startswith("new_") or name.endswith("_like"):
-            shown = (Blank(tuple(args[0].shape), args[0].dtype), *args[1:])
-        operands: list[Value] = []
-
-        def note(tensor: Tensor) -> Value:
-            operands.append(self.value(tensor))
-            return operands[-1]
-
-        noted = substitute((tuple(shown), kwargs), Tensor, note)
-        out = op(*args, **kwargs)
-        on_states = any(value.on_states for value in operands)
-        results = tuple(self.add(x, None, on_states) for x in _as_list(out))
-        self.trace.nodes.append(Node(op, noted[0], noted[1], tuple(operands), results))
-        return out
+class Function(NamedTuple):
+    call: Callable[..., Any]
+    code: str
+    used: list[int]
+    """The indices of the tensors that it reads, among the trace's inputs."""
+    is_random: bool
 
 
-class NoFastPath(TorchFunctionMode):
-    """Any mode keeps torch's own transformer modules off their opaque fast paths."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **kwargs or {})
+def compile_graph(graph: Graph) -> GraphModule:
+    return GraphModule({}, graph)
 
 
-class NoSpying(NoFastPath):
-    """Declines code that looks at tensors past the operators."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in _SPIES:
-            raise Declined(f"calls {name} on a tensor")
-        if name in ("tensor", "as_tensor") and kwargs.get("device") is not None:
-            # On the meta device, a constant would lose its value.
-            return func(*args, **kwargs | {"device": None}).to(kwargs["device"])
-        return func(*args, **kwargs)
-
-
-def record(
-    function: Callable[[], Any], sources: Mapping[int | str, Tensor], states: Iterable[int] = ()
-) -> Trace:
-    """Runs `function`, which may read `sources`. The slots in `states` hold hidden states."""
-    recorder, states = _Recorder(any(x.is_meta for x in sources.values())), set(states)
-    for source, tensor in sources.items():
-        recorder.add(tensor, source, source in states)
-    # Below autograd, operators such as linear and dropout arrive whole, also from TorchScript.
-    with torch.no_grad(), torch._C._AutoDispatchBelowAutograd():
-        with torch.jit.optimized_execution(False), recorder:
-            out = function()
-    trace = recorder.trace
-    results: list[Tensor] = []
-    trace.form = take_apart(out, results)
-    trace.results = [recorder.value(tensor) for tensor in results]
-    given = {value.storage: source for value, source in trace.sources.items()}
-    for node in trace.nodes:
-        for value in node.results if node.writes else ():
-            if value.storage in given:
-                path = given[value.storage]
-                what = f"its {path}" if isinstance(path, str) else "an argument"
-                raise Declined(f"changes {what} in place")
-    return trace
+def _as_list(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, tuple | list) else [value]

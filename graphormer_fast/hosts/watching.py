@@ -1,78 +1,113 @@
-"""Watches one run of the example: which modules are called, with what, and where softmax is."""
+"""Finds the names that a module's code uses, by following one run of it line by line."""
 
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import collections
+import contextlib
+import dis
+import functools
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .calls import Signature, read_call, tensors_in
-from .outer import flags_of
-from .tracing import NoFastPath, PlainMode
+from .arguments import Unsupported
+from .state import Reads, Snapshot, package_of
 
-_SOFTMAXES = frozenset("softmax _softmax _safe_softmax".split())
+MOVE_OUT = "A replaced module's code does not run in every call, so move that to its caller"
 
-
-@dataclass
-class Watched:
-    calls: dict[str, tuple[Signature, list[Tensor]]] = field(default_factory=dict)
-    """By module name, in the order of their first calls."""
-    results: dict[str, list[torch.Size]] = field(default_factory=dict)
-    flags: dict[str, set[Any]] = field(default_factory=dict)
-    chains: dict[tuple[str, ...], None] = field(default_factory=dict)
-    """For each softmax, the modules that were running, from the outermost in."""
-    softmaxes: Counter[str] = field(default_factory=Counter)
-    """The most that one call of each module ran."""
+_DYNAMIC_LOOKUPS = frozenset("getattr hasattr vars __dict__ attrgetter".split())
+_SIDE_EFFECTS = frozenset("print open input eval exec globals breakpoint".split())
+# One trace serves calls with and without gradients.
+_AUTOGRAD_STATE = frozenset("requires_grad grad_fn is_grad_enabled is_inference".split())
+_MODES = ("__torch_function__", "__torch_dispatch__")
 
 
-class _Softmaxes(PlainMode):
-    def __init__(self, report: Callable[[], None]) -> None:
-        super().__init__()
-        self.report = report
+@functools.lru_cache(1024)
+def _names_by_line(code: CodeType) -> dict[int | None, dict[str, set[str]]]:
+    """For each line, its globals, its imports, the attributes that it sets, and all others."""
+    line_at = {at: line for start, end, line in code.co_lines() for at in range(start, end)}
+    found: dict[Any, Any] = collections.defaultdict(lambda: collections.defaultdict(set))
+    for step in dis.get_instructions(code):
+        if isinstance(step.argval, str) and step.opcode in (*dis.hasname, *dis.hasconst):
+            kinds = ("GLOBAL", "IMPORT_NAME", "STORE_ATTR")
+            kind = next((x for x in kinds if x in step.opname), "other")
+            found[line_at.get(step.offset)][kind].add(step.argval)
+    return found
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = op.overloadpacket.__name__
-        is_fused = "scaled_dot_product" in name and "backward" not in name
-        if is_fused or (name in _SOFTMAXES and args[0].dim() >= 3):
-            self.report()
-        return op(*args, **kwargs or {})
+
+class _Watcher:
+    def __init__(self, module: nn.Module, reads: Reads, root: FrameType) -> None:
+        self._root = root
+        self.reads, self.snapshot = reads, Snapshot(module, reads)
+        self.refusal: Unsupported | None = None
+        self._lines: set[tuple[CodeType, int]] = set()
+
+    def _refuse(self, reason: str, remedy: str = "") -> None:
+        """The host's own `except` clauses may swallow the error, so it is kept too."""
+        self.refusal = Unsupported(reason, remedy=remedy)
+        raise self.refusal
+
+    def on_call(self, frame: FrameType, *_: Any) -> Any:
+        """Follows the host's code, the libraries that it calls, and `torch.nn`."""
+        home, package = frame.f_globals.get("__name__", ""), _package(frame)
+        if package in ("torch", package_of(__name__)) and not home.startswith("torch.nn."):
+            return None
+        # Code that torch's internals or the import system run is none of the host's business.
+        caller: Any = frame.f_back
+        is_library = package in sys.stdlib_module_names
+        if is_library and (caller.f_trace is None or _package(caller) == "torch"):
+            return None
+        while caller and caller is not self._root and caller.f_trace is None:
+            if _package(caller) in sys.stdlib_module_names or caller.f_code.co_name in _MODES:
+                return None
+            caller = caller.f_back
+        self.reads.attributes.add(frame.f_code.co_name)
+        return self._on_line
+
+    def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
+        if event == "line" and (frame.f_code, frame.f_lineno) not in self._lines:
+            self._lines.add((frame.f_code, frame.f_lineno))
+            self._read(frame, _names_by_line(frame.f_code)[frame.f_lineno])
+        return self._on_line
+
+    def _read(self, frame: FrameType, names: dict[str, set[str]]) -> None:
+        reads = self.reads
+        reads.attributes |= names["other"]
+        reads.written |= names["STORE_ATTR"]
+        for space, kind in ((frame.f_globals, "GLOBAL"), (sys.modules, "IMPORT_NAME")):
+            reads.global_names.setdefault(id(space), (space, set()))[1].update(names[kind])
+        if _package(frame) != "torch":
+            reads.is_dynamic |= bool((names["GLOBAL"] | names["other"]) & _DYNAMIC_LOOKUPS)
+            for name in (names["GLOBAL"] & _SIDE_EFFECTS) - frame.f_globals.keys():
+                self._refuse(f"calls {name}", MOVE_OUT)
+            for name in names["other"] & _AUTOGRAD_STATE:
+                self._refuse(f"reads {name}, so it may compute otherwise without gradients")
+        with torch._C.DisableTorchFunction():  # or each look at a tensor would enter the modes
+            self.snapshot.extend(reads)
+        if self.snapshot.obstacle:
+            self._refuse(self.snapshot.obstacle)
 
 
-def watch(model: nn.Module, example: Callable[[], Any]) -> Watched:
-    watched = Watched()
-    names = {part: name for name, part in model.named_modules()}
-    running: list[list[Any]] = []
+def _package(frame: FrameType) -> str:
+    return package_of(frame.f_globals.get("__name__"))
 
-    def enter(part: nn.Module, args: Any, kwargs: Any) -> None:
-        name = names[part]
-        running.append([name, 0])
-        watched.flags.setdefault(name, set()).add(flags_of(part.forward, args, kwargs))
-        if name not in watched.calls:
-            signature, tensors = read_call(args, kwargs)
-            watched.calls[name] = signature, [x if x.is_leaf else x.detach() for x in tensors]
 
-    def leave(part: nn.Module, args: Any, out: Any) -> None:
-        name, count = running.pop()
-        watched.results.setdefault(name, [x.shape for x in tensors_in(out)])
-        watched.softmaxes[name] = max(watched.softmaxes[name], count)
+@contextlib.contextmanager
+def watch(module: nn.Module, reads: Reads) -> Iterator[Snapshot]:
+    """Adds to `reads` what the code inside uses. Refuses it, and undoes that, if it writes state.
 
-    def report() -> None:
-        if running:
-            watched.chains[tuple(name for name, _ in running)] = None
-        for entry in running:
-            entry[1] += 1
-
-    handles = []
+    It replaces this thread's trace function, so use a thread that no debugger follows.
+    """
+    watcher = _Watcher(module, reads, sys._getframe(2))  # the frame of the `with` statement
+    sys.settrace(watcher.on_call)
     try:
-        for part in names:
-            if not isinstance(part, torch.jit.ScriptModule):
-                handles.append(part.register_forward_pre_hook(enter, with_kwargs=True))
-                handles.append(part.register_forward_hook(leave))
-        with torch.jit.optimized_execution(False), NoFastPath(), _Softmaxes(report):
-            example()
+        yield watcher.snapshot
     finally:
-        for handle in handles:
-            handle.remove()
-    return watched
+        sys.settrace(None)
+        written = watcher.snapshot.restore()
+        if watcher.refusal:
+            raise watcher.refusal
+    if written:
+        raise Unsupported(f"stores {written} in every call", remedy=MOVE_OUT)

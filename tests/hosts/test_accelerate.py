@@ -51,10 +51,9 @@ def test_logits_hidden_states_and_gradients(options):
     before = copy.deepcopy(batch)
     found, expected = ((torch.manual_seed(1), model(**batch))[1] for model in (fast, original))
     assert_close(found.logits, expected.logits)
-    real = nn.functional.pad(batch["input_nodes"][:, :, 0] != 0, (1, 0), value=True).T
     for ours, theirs in zip(found.hidden_states, expected.hidden_states, strict=True):
-        assert_close(ours[real], theirs[real])
-    assert not any(states[~real].any() for states in found.hidden_states[1:])
+        assert_close(ours, theirs)
+        assert ours.stride() == theirs.stride()
     assert_close(found.loss, expected.loss)
     for out in (found, expected):
         out.logits.square().mean().backward()

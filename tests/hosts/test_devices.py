@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 import graphormer_fast as gf
 from graphormer_fast.compat import fairseq, hf
-from graphormer_fast.hosts import interning, relations
+from graphormer_fast.hosts import interning, pairs, program
 from helpers import as_fairseq_encoder, assert_close, random_graphs, tiny_model, transformers_peer
 from launch_counter import count_launches
 
@@ -69,26 +69,27 @@ class Waits(TorchFunctionMode):
         return out
 
 
-@pytest.mark.parametrize("sizes, waits", [(False, 2), (True, 0)])
+@pytest.mark.parametrize("sizes, waits", [(False, 1), (True, 0)])
 def test_waits_for_the_device(monkeypatch, sizes, waits):
-    monkeypatch.setattr(relations, "intern", interning.intern_on_device)
+    monkeypatch.setattr(pairs, "intern", interning.intern_on_device)
     monkeypatch.setattr(interning, "intern", interning.intern_on_device)
     (fast, original), batch = pair(), collate(sizes=sizes)
-    assert_same(fast, original, batch, lambda model, batch: model(**batch).logits)
+    monkeypatch.setattr(program, "has_values", lambda _: False)  # as on a GPU
+    assert_same(fast, original, batch, lambda model, batch: model(**batch).hidden_states[-1])
     with Waits(batch) as counter:
-        states = fast(**batch).hidden_states[-1]
-    assert counter.count == waits and states.any(2).sum() == 37 + len(GRAPHS)
+        fast(**batch)
+    assert counter.count == waits
 
 
 def test_the_fairseq_collators_sizes(monkeypatch):
-    monkeypatch.setattr(relations, "intern", interning.intern_on_device)
+    monkeypatch.setattr(pairs, "intern", interning.intern_on_device)
     original = as_fairseq_encoder(copy.deepcopy(pair()[1]))
     fast = gf.accelerate(copy.deepcopy(original))
     batch = fairseq.collator(GRAPHS, 512, 5, 3, on_the_fly_processing=True, sizes=True)
     assert batch["sizes"].to("meta").nodes == (12, 1, 17, 7)
     assert_close(fast(batch)[1], original(batch)[1])
-    with pytest.raises(RuntimeError, match="sizes do not fit its masks"):
-        fast({name: x.flip(0) if torch.is_tensor(x) else x for name, x in batch.items()})
+    flipped = {name: x.flip(0) if torch.is_tensor(x) else x for name, x in batch.items()}
+    assert_close(fast(flipped)[1], original(flipped)[1])
     with pytest.raises(RuntimeError, match="sizes miss some of its pairs"):
         fast(batch | {"attn_bias": torch.randn_like(batch["attn_bias"])})
 

@@ -139,3 +139,12 @@ def test_distributed_data_parallel(tmp_path, monkeypatch):
 def test_compile():
     fast, original = pair(1)
     assert_same(torch.compile(fast, backend="eager"), original, EXAMPLE)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_sees_the_hosts_operators(strict):
+    fast, original = (model.eval() for model in pair(1))
+    exported = torch.export.export(fast, (EXAMPLE,), strict=strict)
+    other = make_batch(2, 9, 9, 4, 1, seed=1)
+    assert_close(exported.module()(other), original(other))
+    assert "graphormer_fast" not in str([node.target for node in exported.graph.nodes])

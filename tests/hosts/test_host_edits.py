@@ -48,7 +48,6 @@ def layer_of(model, depth=1):
         "layers.0.dropout_module",
         "layers.0.self_attn.attention_dropout_module",
         "layers.1.fc1",
-        "layers.0",
         "graph_attn_bias.spatial_pos_encoder",
     ],
 )
@@ -114,14 +113,13 @@ def test_edited_copies_of_a_known_host(edit):
         assert_same(fast.train(training), original.train(training), BATCH, logits)
 
 
-def test_hidden_states_feed_the_logits():
-    real = F.pad(BATCH["input_nodes"][:, :, 0] != 0, (1, 0), value=True).T
+def test_every_hidden_state_has_the_hosts_gradient():
     gradients = []
     for model in transformers_pair():
         out = model(**BATCH)
-        gradients.append(torch.autograd.grad(out.logits.square().sum(), out.hidden_states))
+        gradients.append(torch.autograd.grad(out.hidden_states[-1].sin().sum(), out.hidden_states))
     for found, expected in zip(*gradients, strict=True):
-        assert_close(found[real], expected[real])
+        assert_close(found, expected)
 
 
 class Lora(nn.Module):

@@ -11,7 +11,6 @@ from small_forks import (
     EXAMPLE,
     HEADS,
     WIDTH,
-    BatchNorm,
     Cosine,
     Distances,
     Fork,
@@ -22,10 +21,12 @@ from small_forks import (
     Modern,
     PairMask,
     PreNorm,
+    Scaled,
     Sdpa,
     Separate,
     Shifted,
     ShiftedInPlace,
+    SpelledOut,
     Tidy,
     TokensFirst,
     Torchs,
@@ -46,17 +47,9 @@ from small_forks import (
 from torch import nn
 
 import graphormer_fast as gf
+from helpers import assert_close
 
-pytestmark = pytest.mark.filterwarnings("error:.*gf.explain", "error:the layers will")
-
-
-def rows_computed(model, batch):
-    """Of the first layer, which leaves zeros in the rows that it skips."""
-    states, run = [], model.run_layer
-    model.__dict__["run_layer"] = lambda *given: states.append(run(*given)) or states[-1]
-    model(batch)
-    del model.__dict__["run_layer"]
-    return int(states[0].any(-1).sum())
+pytestmark = pytest.mark.filterwarnings("error:.*gf.explain")
 
 
 @pytest.mark.parametrize(
@@ -73,48 +66,18 @@ def rows_computed(model, batch):
         ({"attention": Sdpa, "bias": Distances}, 2, "no table"),
         ({"attention": Cosine, "layer": Modern}, 2, "layers.0 "),
         ({"layer": WithDropPath}, 2, "layers.0 "),
+        ({"attention": Zeroed}, 1, ""),
+        ({"attention": SpelledOut}, 1, ""),
+        ({"attention": Scaled}, 2, "multiplies its attention scores or weights"),
+        ({"layer": WithBatchNorm}, 3, "BatchNorm"),
+        ({"layer": WithMean, "attention": Torchs}, 3, "mixes tokens"),
     ],
 )
-def test_forks_lose_their_padding(options, expected, reason):
-    original = Fork(**options)
+def test_forks_match_at_every_position(options, expected, reason):
+    original = Fork(**options, pool=per_node)
     fast = accelerated(original)
     assert tier(fast) == expected and reason in gf.explain(fast), gf.explain(fast)
-    assert rows_computed(fast, EXAMPLE) == EXAMPLE["atoms"].count_nonzero()
     assert_same_later(fast, original)
-
-
-def maximum(x, pad):
-    return x.amax(1)
-
-
-@pytest.mark.parametrize(
-    "options, reason",
-    [
-        ({"layer": WithBatchNorm}, "reads the padding"),
-        ({"layer": WithMean, "attention": Torchs}, "reads the padding"),
-        ({"pool": plain_mean, "attention": Sdpa}, "reads the padding"),
-        ({"pool": plain_mean, "attention": Zeroed}, "reads the padding"),
-        ({"pool": maximum, "attention": PairMask}, "reads the padding"),
-    ],
-)
-def test_what_reads_the_padding_gets_the_hosts(options, reason):
-    original = Fork(**options)
-    fast = accelerated(original)
-    assert tier(fast) == 3 and reason in gf.explain(fast), gf.explain(fast)
-    assert_same_later(fast, original)
-
-
-def test_a_batch_norm_outside_the_layers_needs_the_padding_in_training_alone():
-    original = Fork()
-    original.layers.append(BatchNorm(WIDTH))
-    original.layers[2].__class__ = type("Last", (BatchNorm,), {"forward": norm_of_x})
-    fast = accelerated(original)
-    assert (tier(fast.train()), tier(fast.eval())) == (3, 1)
-    assert_same_later(fast, original)
-
-
-def norm_of_x(self, x, **_):
-    return BatchNorm.forward(self, x)
 
 
 def test_a_stored_loss_that_reads_the_padding():
@@ -129,13 +92,6 @@ def test_a_stored_loss_that_reads_the_padding():
     assert_same(fast, original, EXAMPLE, lambda model, batch: model(batch) + model.penalty)
 
 
-def test_outputs_per_node():
-    original = Fork(pool=per_node)
-    fast = accelerated(original)
-    assert tier(fast) == 1
-    assert_same_later(fast, original, lambda model, batch: model(batch)[batch["atoms"] != 0])
-
-
 @pytest.mark.parametrize(
     "attention, sizes",
     [(Separate, (4, 2, 3, 1)), (TorchsTokensFirst, (4, 2, 3, 1)), (TokensFirst, (WIDTH, 3, 9))],
@@ -147,11 +103,9 @@ def test_an_example_whose_sizes_coincide(attention, sizes):
     assert_same(fast, original, EXAMPLE)
 
 
-def test_an_example_without_padding_proves_nothing_about_it():
+def test_an_example_of_one_graph():
     original = Fork(pool=plain_mean)
-    with pytest.warns(UserWarning, match="give it graphs of different sizes"):
-        fast = accelerated(original, example=make_batch(6))
-    assert_same(fast, original, EXAMPLE)
+    assert_same(accelerated(original, example=make_batch(6)), original, EXAMPLE)
 
 
 def test_a_bias_in_the_models_own_forward():
@@ -247,8 +201,8 @@ def test_real_nodes_that_look_like_padding(rows):
     original = Sparse()
     fast = accelerated(original, lambda model, batch: model(*batch), example)
     mask = torch.tensor([[list(map(float, row)) for row in rows]])
-    x, real = torch.randn(1, 4, WIDTH), 3 + ("1" in rows[3])
-    assert_same(fast, original, (x, mask), lambda model, batch: model(*batch)[:, :real])
+    x = torch.randn(2, 4, WIDTH)
+    assert_same(fast, original, (x, mask.repeat(2, 1, 1)), lambda model, batch: model(*batch))
 
 
 class Maps(Separate):
@@ -282,8 +236,7 @@ def test_a_call_that_the_example_did_not_make(flag):
     fast = accelerated(original)
     assert tier(fast) == 1
     assert_same(fast, original, EXAMPLE)
-    with pytest.warns(UserWarning, match=f"no call with {next(iter(flag))}"):
-        assert_same(fast, original, EXAMPLE, lambda model, batch: model(batch, **flag))
+    assert_same(fast, original, EXAMPLE, lambda model, batch: model(batch, **flag))
 
 
 def with_weights(function):
@@ -291,8 +244,28 @@ def with_weights(function):
 
 
 def stored(self, scores):
-    self.last = scores.softmax(-1)
-    return self.last
+    self.last = weights = scores.softmax(-1)
+    return weights
+
+
+def test_stored_maps_are_computed_when_they_are_read():
+    original = Fork(with_weights(stored))
+    fast = accelerated(original)
+    assert tier(fast) == 1 and not hasattr(fast.layers[0].attention, "last")
+
+    def with_penalty(model, batch):
+        return model(batch) + model.layers[1].attention.last.square().mean()
+
+    assert_same(fast, original, EXAMPLE, with_penalty)
+    for model in (fast, original):
+        model(EXAMPLE)
+        model.layers[0].attention.q.weight.data.add_(1)
+    assert_close(*(model.layers[0].attention.last for model in (fast, original)))
+
+
+def counted(self, scores):
+    self.calls = getattr(self, "calls", 0) + 1
+    return scores.softmax(-1)
 
 
 def checked(self, scores):
@@ -314,13 +287,18 @@ class FromQueries(Separate):
 @pytest.mark.parametrize(
     "attention, reason",
     [
-        (with_weights(lambda _, s: s.softmax(-1) * 2), "weights after the softmax, with mul"),
+        (with_weights(lambda _, s: s.softmax(-1) + 2), "weights after the softmax, with add"),
         (with_weights(lambda _, s: s.clamp(-50, 50).softmax(-1)), "applies clamp to its attention"),
         (with_weights(lambda _, s: s.softmax(-2).nan_to_num()), "another axis than the keys"),
-        (with_weights(lambda _, s: s.softmax(-1).masked_fill(s.new_ones(()) > 0, 0)), "after the"),
-        (with_weights(lambda _, s: (s - s.amax(-2, True).clamp(0)).softmax(-1)), "on its hidden"),
-        (with_weights(lambda _, s: (s - s.amax(1, True)).softmax(-1)), "on its hidden"),
-        (with_weights(stored), "stores self.last on every call"),
+        (
+            with_weights(lambda _, s: (s - s.amax(1, True)).softmax(-1)),
+            "another axis than the keys",
+        ),
+        (
+            with_weights(lambda _, s: s.exp() / (s.exp().sum(-1, True) + 1)),
+            "otherwise than a softmax",
+        ),
+        (with_weights(counted), "stores self.calls in every call. A replaced module's code"),
         (with_weights(checked), "decides something in Python"),
         (with_weights(windowed), "computes something else for 5 graphs of 9 tokens"),
         (FromQueries, "bias that depends on its hidden states"),
@@ -329,7 +307,7 @@ class FromQueries(Separate):
 def test_refusals_name_the_module_and_change_nothing(attention, reason):
     model = Fork(attention, WithBatchNorm)
     before, state = copy.deepcopy(model), torch.get_rng_state()
-    with pytest.raises(ValueError, match=rf"layers\.0\.attention .*{reason}.*\. .*; "):
+    with pytest.raises(ValueError, match=rf"layers\.0\.attention .*{reason}"):
         gf.accelerate(model, lambda: model(EXAMPLE))
     assert torch.equal(torch.get_rng_state(), state)
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
@@ -350,18 +328,18 @@ class DglsLayer(Layer):
         return super().forward(x, attn_bias=attn_bias, attn_mask=attn_mask)
 
 
-def test_a_known_layer_needs_an_example_only_for_the_model_around_it():
+def test_a_known_layer_needs_no_example():
     original, pad = DglsLayer(LikeDgls()), EXAMPLE["atoms"] == 0
     fast = gf.accelerate(copy.deepcopy(original))
     given = torch.randn(5, 9, WIDTH), torch.randn(5, 9, 9, HEADS), pad[:, None].expand(5, 9, 9)
-    assert not fast(*given)[pad].any()
-    assert_same(fast, original, given, lambda layer, batch: layer(*batch)[~pad])
+    assert_same(fast, original, given, lambda layer, batch: layer(*batch))
 
     model = Fork(pool=plain_mean)
     model.layers = nn.ModuleList([original])
     model.arguments = lambda bias, _: {"attn_bias": bias.movedim(1, 3), "attn_mask": given[2]}
-    with pytest.warns(UserWarning, match="pass example="):
-        assert_same(gf.accelerate(copy.deepcopy(model)), model, EXAMPLE)
+    fast = gf.accelerate(copy.deepcopy(model))
+    assert "1 of 1 layers replaced" in gf.explain(fast)
+    assert_same(fast, model, EXAMPLE)
 
 
 def test_bad_examples():
@@ -372,11 +350,5 @@ def test_bad_examples():
         gf.accelerate(model, EXAMPLE)
     with pytest.raises(ValueError, match="ran no softmax attention"):
         gf.accelerate(model, lambda: model(EXAMPLE))
-    with pytest.raises(ValueError, match=r"layers\.0 returns attention maps"):
+    with pytest.raises(ValueError, match=r"layers\.0\.attention returns attention maps"):
         gf.accelerate(maps, lambda: maps(EXAMPLE, with_maps=True))
-
-
-def test_an_example_that_cannot_train_keeps_the_padding_in_training():
-    fast = accelerated(Fork(), lambda model, batch: model.eval()(batch))
-    assert "the example sets eval mode" in gf.explain(fast.train())
-    assert tier(fast.eval()) == 1

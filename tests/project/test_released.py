@@ -1,4 +1,4 @@
-"""What users wrote against commit 455d3b2, or saved with it. That commit made the files."""
+"""What users wrote against a release, or saved with it. Each release made its own files."""
 
 import importlib
 import inspect
@@ -9,6 +9,7 @@ import re
 
 import pytest
 import torch
+from small_forks import EXAMPLE, tier
 
 import graphormer_fast as gf
 from graphormer_fast.cli import main
@@ -18,6 +19,14 @@ SAVED = ROOT / "tests" / "saved" / "455d3b2"
 EXPECTED = json.loads((SAVED / "expected.json").read_bytes())
 INTERFACE = json.loads((SAVED.parent / "6f32575" / "interface.json").read_bytes())
 GRAPHS, LOGITS = EXPECTED["graphs"], torch.tensor(EXPECTED["logits"])
+LATEST = SAVED.parent / "6f32575"
+LATEST_EXPECTED = json.loads((LATEST / "expected.json").read_bytes())
+# CHANGELOG.md has their upgrade steps.
+CHANGED_DEFAULTS = {"directed_degrees": "None"}
+
+
+def load_latest(name):
+    return torch.load(LATEST / f"{name}.pt", weights_only=False)
 
 
 def unpickle(name):
@@ -48,6 +57,39 @@ def test_a_pickled_accelerated_host_and_its_collator():
     assert_close(model(**batch).logits, expected)
 
 
+def test_pickled_models_batches_and_capacities():
+    saved, expected = load_latest("model"), torch.tensor(LATEST_EXPECTED["logits"])
+    model, graphs = saved["model"], LATEST_EXPECTED["graphs"]
+    assert_close(
+        model(gf.collate(graphs, saved["config"], capacity=saved["capacity"]))[:3], expected
+    )
+    assert_close(model(saved["spare_batch"])[:2], expected[:2])
+    for name, error in {"model": 1e-5, "fp32": 1e-5, "bf16": 2e-2, "int8": 6e-2}.items():
+        assert_close(saved[name](saved["batch"]), expected, error)
+
+
+@pytest.mark.parametrize(
+    "name, route, error",
+    [("accelerated", 'backend="reference"', 1e-5), ("frozen_host", "frozen to bf16", 2e-2)],
+)
+def test_pickled_hosts_keep_their_options(name, route, error):
+    transformers_peer()
+    model, loading = load_latest(name), load_latest("host_batch")
+    assert "2 of 2 layers replaced, tier 1" in gf.explain(model) and route in gf.explain(model)
+    for batch in (loading["batch"], loading["collator"](LATEST_EXPECTED["graphs"])):
+        assert_close(model(**batch).logits, torch.tensor(LATEST_EXPECTED[name]), error)
+    assert route in gf.explain(pickle.loads(pickle.dumps(model)))
+
+
+@pytest.mark.filterwarnings("error:.*gf.explain")
+def test_pickled_hosts_that_were_given_an_example():
+    fork, inline = load_latest("fork"), load_latest("inline")
+    assert_close(fork(EXAMPLE), torch.tensor(LATEST_EXPECTED["fork"]))
+    found = inline(atoms=EXAMPLE["atoms"], hops=EXAMPLE["hops"])
+    assert_close(found, torch.tensor(LATEST_EXPECTED["inline"]))
+    assert tier(fork) == tier(inline) == 1
+
+
 def test_a_pickled_sampler():
     assert list(unpickle("loading")["sampler"]) == EXPECTED["batches"]
 
@@ -69,7 +111,8 @@ def test_every_old_call_still_binds(name):
             assert positional[position] == argument
         else:
             assert parameter.kind.name in (kind, "POSITIONAL_OR_KEYWORD")
-        assert default in (None, repr(parameter.default)), argument
+        changed = CHANGED_DEFAULTS.get(argument, default)
+        assert changed in (None, repr(parameter.default)), argument
     for added in now.values():
         assert added.default is not added.empty or added.kind.name.startswith("VAR_"), added
 

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import graphormer_fast as gf
 from graphormer_fast._native import C
@@ -52,6 +53,36 @@ def test_later_edits_take_effect(hosts):
         first.fc1.weight.mul_(2)
         second.fc2.register_forward_hook(lambda module, inputs, out: -out)
     assert_close(logits(frozen), logits(original))
+
+
+def through_data(model, weights):
+    for mine, theirs in zip(model.parameters(), weights, strict=True):
+        mine.data.copy_(theirs)
+
+
+def through_numpy(model, weights):
+    for mine, theirs in zip(model.parameters(), weights, strict=True):
+        mine.detach().numpy()[...] = theirs.numpy()
+
+
+def by_assignment(model, weights):
+    model.load_state_dict(dict(zip(model.state_dict(), weights, strict=True)), assign=True)
+
+
+def from_a_vector(model, weights):
+    vector_to_parameters(parameters_to_vector(weights), model.parameters())
+
+
+@pytest.mark.parametrize("swap", [through_data, through_numpy, by_assignment, from_a_vector])
+@torch.no_grad()
+def test_swapped_weights_take_effect(hosts, swap):
+    original, frozen = copy.deepcopy(hosts[0]), gf.freeze(hosts[1])
+    for _ in range(2):
+        logits(frozen)
+        weights = [x + 0.1 * torch.randn_like(x) for x in original.parameters()]
+        through_data(original, weights)
+        swap(frozen, weights)
+        assert_close(logits(frozen), logits(original))
 
 
 def test_training_is_refused(hosts):

@@ -1,0 +1,188 @@
+"""Computes a host's function of each pair once per distinct pair.
+
+The traced graph runs on a batch that has one graph of a single node for each relation. So the
+host's formula, its names and its further encodings need not be known.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.fx import Node
+
+from ..ops.chooser import Route
+from ..ops.description import hook_on
+from .arguments import NoGain, TreeSpec, Unsupported, flatten_call
+from .capture import Probe
+from .interning import intern, one_number
+from .locality import pair_arrangement
+from .replacement import Replacement
+from .report import BIAS_TABLE, Status
+from .scope import Scope, Table, current_scope
+from .signature import GRAPHS, NODES, TOKENS, Signature, arrange, count, pair_signatures, shape_at
+from .tracing import Trace, evaluate, name_of
+
+_WIDEST = 64  # floats per pair that are still worth comparing
+
+
+def _part_read(source: Node, nodes: list[Node]) -> Node:
+    """The argument, or its slice if no more is read: some hosts use few of a path's hops."""
+    users = [x for x in source.users if x in nodes]
+    if len(users) == 1 and name_of(users[0]) == "slice" and users[0].args[2:3] in ((0,), (None,)):
+        return _part_read(users[0], nodes) if users[0].args[4:] in ((), (1,)) else source
+    return source
+
+
+class Tabulator:
+    """Computes a node of a trace that is a function of each pair. It takes the trace's inputs."""
+
+    def __init__(self, trace: Trace, result: Node, skipped: Sequence[Node] = ()) -> None:
+        nodes = trace.needed_for([result], skipped)
+        self.axes, self.arrangement = pair_arrangement(trace, result, nodes)
+        self.shift = int(TOKENS in self.axes)
+        """1 if the result has a row and a column for a VNode."""
+        self.function = trace.function_for([result], skipped).call
+        self.read = [
+            (at, axes, _part_read(trace.inputs[at], nodes).meta["value"].formula)
+            for at, axes in enumerate(trace.signature.axes, 1)
+            if trace.inputs[at] in nodes and GRAPHS in axes
+        ]
+        if not self.shift and any(TOKENS in axes for _, axes, _ in self.read):
+            raise Unsupported("is no function of each pair")
+        strides = result.meta["value"].strides
+        self.memory_order = sorted(range(len(strides)), key=lambda at: -strides[at])
+
+    def __call__(self, inputs: Sequence[Any], scope: Scope | None, maker: Any) -> Tensor:
+        """The host's padded tensor. Its table goes into the scope, where the layers find it."""
+        sizes, tables = inputs[0], self._tables_among(inputs, scope) if maker else {}
+        table = self._table(inputs, tables, scope)
+        factors, order = shape_at(self.arrangement.factors, sizes), self.arrangement.order
+        out = table.rows.index_select(0, table.ids.flatten())
+        out = out.view([factors[at] for at in order]).movedim(tuple(range(len(order))), order)
+        out = out.reshape(shape_at(self.axes, sizes)).permute(self.memory_order).contiguous()
+        out = out.movedim(tuple(range(out.dim())), self.memory_order)
+        if scope:
+            scope.add_table(table, out, arrange(out, *self.arrangement, sizes), maker)
+        return out
+
+    def _tables_among(self, inputs: Sequence[Any], scope: Scope | None) -> dict[int, Table]:
+        """The arguments that are another pair function's result."""
+        tables = {}
+        for at, axes, _ in self.read:
+            x = inputs[at]
+            is_floats = count(axes, "tokens") and x.is_floating_point()
+            if is_floats and scope and (table := scope.table_of(x.reshape(*x.shape[:3], -1))):
+                tables[at] = table
+            elif x.requires_grad and torch.is_grad_enabled():
+                raise NoGain("needs a gradient for each pair")
+            elif is_floats and x.shape[3:].numel() > _WIDEST:
+                raise NoGain("takes many floats per pair")
+        return tables
+
+    def _relations(
+        self, inputs: Sequence[Any], tables: dict[int, Table], scope: Scope | None
+    ) -> tuple[Tensor, ...]:
+        """Each pair's id, and the graph, query and key of one pair for each id.
+
+        On a GPU it synchronizes once, to count the ids, unless the batch came with a bound.
+        """
+        graphs, size, columns = inputs[0][0], inputs[0][1] - 1 + self.shift, []
+        for at, axes, formula in self.read:
+            part = inputs[at][(..., *map(slice, evaluate(formula, inputs[0])[3:]))]
+            column = (
+                tables[at].ids.long()
+                if at in tables
+                else one_number(part, 1 + count(axes, "tokens"))
+            )
+            if NODES in axes and self.shift:
+                column = F.pad(column, (1, 0, 1, 0))
+            columns.append(column if column.dim() == 3 else column[:, None, None])
+        if self.shift:  # the VNode's row and column
+            is_node = torch.arange(size, device=columns[0].device).clamp(max=1)
+            columns.append(2 * is_node[:, None] + is_node)
+        keys = torch.stack([x.expand(graphs, size, size) for x in columns], -1).flatten(0, 2)
+        most = scope.most_relations(inputs[at] for at, _, _ in self.read) if scope else None
+        ids, first = intern(keys, most)
+        return ids.view(-1, size, size), first // size**2, first // size % size, first % size
+
+    def _table(self, inputs: Sequence[Any], tables: dict[int, Table], scope: Scope | None) -> Table:
+        if len(self.read) == len(tables) == 1 and not self.shift:
+            ((at, (row, ids)),) = tables.items()
+            rows = {at: row}
+        else:
+            ids, graph, query, key = self._relations(inputs, tables, scope)
+            among_nodes = graph, (query - self.shift).clamp(min=0), (key - self.shift).clamp(min=0)
+            rows = {}
+            for at, axes, _ in self.read:
+                where = (
+                    among_nodes
+                    if NODES in axes
+                    else (graph, query, key)[: 1 + count(axes, "tokens")]
+                )
+                rows[at] = (
+                    tables[at].rows[tables[at].ids[where]] if at in tables else inputs[at][where]
+                )
+        relations = len(rows[self.read[0][0]])
+        singles = [(relations, 2, *inputs[0][2:]), *inputs[1:]]
+        for at, axes, _ in self.read:
+            shape, lead = shape_at(axes, singles[0]), 1 + count(axes, "tokens")
+            singles[at] = (
+                rows[at]
+                .reshape(relations, *[1] * (lead - 1), *shape[lead:])
+                .expand(shape)
+                .contiguous()
+            )
+        out = arrange(self.function(*singles)[0], *self.arrangement, singles[0]).flatten(0, 2)
+        if self.shift:
+            corner = 2 * query.clamp(max=1) + key.clamp(max=1)
+            out = out.index_select(0, 4 * torch.arange(relations, device=out.device) + corner)
+        return Table(out, ids)
+
+    def test(self, probe: Probe, constants: list[Tensor], expected: Any) -> None:
+        """Catches what labels cannot see: constants that differ from pair to pair."""
+
+        def frozen(tensors: Sequence[Tensor]) -> list[Tensor]:
+            return [
+                x.detach() if at < len(probe.signature.axes) else x for at, x in enumerate(tensors)
+            ]
+
+        probe.compare(
+            lambda *tensors: self(
+                [probe.signature.probe, *frozen(tensors), *constants], None, None
+            ),
+            lambda *tensors: expected(*frozen(tensors)),
+        )
+
+
+class PairProgram:
+    def __init__(self, probe: Probe) -> None:
+        # The relations run as many graphs, so a single graph needs their trace too.
+        signature = probe.signature
+        traces = probe.trace(*[signature._replace(is_single=False)] * signature.is_single)
+        if traces[-1].result_spec != (list, None, ((Tensor, 0),)):
+            raise Unsupported("returns more than a bias")
+        self.condition, self.constants = traces[0].condition, traces[-1].constants
+        self.tabulate = Tabulator(traces[-1], traces[-1].results[0])
+        self.tabulate.test(probe, self.constants, probe.run_host)
+
+
+class FastPairs(Replacement):
+    """The forward of a module that is a function of each pair."""
+
+    role, build, fewest_tokens = "pairs", PairProgram, 2
+    is_table_used = False
+
+    def signatures(self, spec: TreeSpec, tensors: Sequence[Tensor]) -> list[Signature]:
+        return pair_signatures(spec, tensors)
+
+    def status(self, module: nn.Module) -> Status:
+        return Status(Route(BIAS_TABLE))
+
+    def __call__(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            program, inputs = self.lookup(module, *flatten_call(args, kwargs))
+            return program.tabulate(inputs, None if hook_on(module) else current_scope(), self)
+        except Unsupported as reason:
+            return self.fall_back(reason, forward, args, kwargs)
