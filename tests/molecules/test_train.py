@@ -4,12 +4,14 @@ import gzip
 import json
 import re
 import shutil
+import sys
 import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 import graphormer_fast as gf
 from graphormer_fast.atomic import locked
@@ -332,6 +334,28 @@ def test_smaller_batches_and_loader_workers_change_no_result(train, monkeypatch,
     monkeypatch.setattr(f"graphormer_fast.molecules.{name}", value)
     train(flags)
     assert_close(predictions() - 1000, predictions("plain") - 1000)
+
+
+def test_an_update_reads_no_value_back_from_the_device(train, monkeypatch):
+    from graphormer_fast.molecules.train.trainer import Trainer
+
+    update, seen = Trainer.update, []
+
+    class Watcher(TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            # The CPU's kernels do read their inputs, but a GPU does not run those.
+            if "molecules" in Path(sys._getframe(1).f_code.co_filename).parts[-3:]:
+                seen.append(function.__name__)
+            return function(*arguments, **options or {})
+
+    def watched(*arguments):
+        with Watcher():
+            return update(*arguments)
+
+    monkeypatch.setattr(Trainer, "update", watched)
+    train("--targets mass --flag-steps 2")
+    assert "sign" in seen
+    assert not {"item", "tolist", "cpu", "__bool__", "__float__", "__int__"} & set(seen)
 
 
 def test_bf16_trains_to_nearly_the_same_model(train):

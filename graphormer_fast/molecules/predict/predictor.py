@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ... import __version__
 from ...batch import GraphBatch
 from ...data.collation import collate
 from ...data.graphs import Array
@@ -188,8 +187,8 @@ class Predictor:
     @functools.cached_property
     def fingerprint(self) -> str:
         """A digest of all that the predictions depend on, apart from the molecules."""
-        versions = __version__, rdkit_chem().rdBase.rdkitVersion
-        settings = self.configs, self.precision, sorted(self._elements or ()), versions
+        version = rdkit_chem().rdBase.rdkitVersion  # canonical orders change with it
+        settings = self.configs, self.precision, sorted(self._elements or ()), version
         return weights_digest(self._models, repr(settings))
 
     def __getstate__(self) -> dict[str, Any]:
