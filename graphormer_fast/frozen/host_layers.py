@@ -26,25 +26,20 @@ class _PackedLayer:
         self._packed: tuple[Any, Any] = None, None
 
     def __call__(
-        self,
-        program: Any,
-        weights: list[Tensor],
-        layer: Any,
-        x: Tensor,
-        table: Tensor,
-        layout: PairLayout,
+        self, describe: Any, weights: list[Tensor], x: Tensor, table: Tensor, layout: PairLayout
     ) -> Tensor:
-        """[tokens, width] to [tokens, width]. `program` makes the description of `weights`."""
-        if layer.dropout or layer.activation_dropout or layer.attention.dropout:
-            raise RuntimeError("a frozen model has no dropout; keep it in eval mode")
+        """`describe(weights)` is the layer. It maps [tokens, width] to [tokens, width]."""
         if torch.is_grad_enabled() and any(weight.requires_grad for weight in weights):
             raise RuntimeError(NO_GRADIENTS)
         check_input("a layer's input", x)
         check_input("the bias", table)
         key, native = self._packed
-        if key != [program, *map(stamp, weights)]:
+        if key != [describe, *map(stamp, weights)]:
+            layer = describe(weights)
+            if layer.dropout or layer.activation_dropout or layer.attention.dropout:
+                raise RuntimeError("a frozen model has no dropout; keep it in eval mode")
             native = C.FrozenLayer(as_fields(pack_layer(layer, self._format)))
-            self._packed = [program, *map(stamp, weights)], native
+            self._packed = [describe, *map(stamp, weights)], native
         out = empty(x)
         ids, sizes = layout.ids.contiguous().numpy(), layout.sizes.numpy()
         native.run(array(x), array(table), ids, sizes, out.numpy(), torch.get_num_threads())

@@ -6,7 +6,8 @@ from torch.fx import Graph, GraphModule, Node
 
 from ..ops.description import ACTIVATIONS, Layer, LinearWeights, Norm, SelfAttention
 from .arguments import Unsupported
-from .matching import Matcher, Output, take_columns
+from .matching import Matcher, Output
+from .registers import take_columns
 from .tracing import compile_graph, name_of, named_arguments
 
 
@@ -41,7 +42,8 @@ class _Describer:
 
     def __init__(self) -> None:
         self.graph = Graph()
-        self.operands, self.drops = map(self.graph.placeholder, ("operands", "drops"))
+        self.operands = self.graph.placeholder("operands")
+        self.drops = self.graph.placeholder("drops", default_value=1.0)
         self.dtypes: set[Any] = set()
 
     def weight(self, node: Any, rows: Any = None) -> Node | None:
@@ -82,7 +84,7 @@ class _Describer:
 
 
 def describer_of(matched: Matcher) -> GraphModule:
-    """A function from the whole operands, and 1.0 or 0.0 for dropout, to the `Layer`.
+    """A function from the whole operands, and a factor for the dropout rates, to the `Layer`.
 
     Raises `Unsupported` for any other kind of layer.
     """

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..ops.chooser import Route, autocast_dtype, choose
 from ..ops.description import hook_on
+from ..ops.layer.bound import BoundLayer
 from ..ops.layer.route import choose_layer
 from .arguments import TreeSpec, Unsupported, flatten_call, unflatten
 from .capture import capturing, made_up_call
@@ -33,7 +34,7 @@ class FastLayer(Replacement):
         """Whether any call's bias came as a table. None before the first call."""
         self._is_padding_reached = False
         self._choices: dict[float, bool] = {}
-        self._frozen: Any = None
+        self._runner: Any = None
 
     def signatures(self, spec: TreeSpec, tensors: Sequence[Tensor]) -> list[Signature]:
         if self.example and self.example.spec == spec and self.example.sizes_of(tensors):
@@ -50,21 +51,21 @@ class FastLayer(Replacement):
             program, inputs = self.lookup(module, spec, tensors)
         except Unsupported as reason:
             return self.fall_back(reason, forward, args, kwargs)
-        scope, run_layer = current_scope(), None
+        scope, options = current_scope(), self.options
         if program.maps and scope is None:
             return forward(*args, **kwargs)
-        if self.options.freezer:
-            self._frozen = self._frozen or self.options.freezer.new_layer()
-            run_layer = functools.partial(self._frozen, program, inputs[program.first_weight :])
+        if self._runner is None or self._runner[0] != (options.backend, options.freezer):
+            runner = options.freezer.new_layer() if options.freezer else BoundLayer(options.backend)
+            self._runner = (options.backend, options.freezer), runner
         # Whoever sees the bias here may ask for its gradient, which a table would bypass.
         is_seen = torch.is_grad_enabled() and (hook_on(module) or any(map(is_observed, tensors)))
         drops_padding = self._drops_padding(program, inputs[program.states])
         outputs, got_table = program.run(
             inputs,
-            self.options.backend,
+            options.backend,
             None if is_seen else scope,
+            self._runner[1],
             self._note_reached if drops_padding else None,
-            run_layer,
         )
         self.got_table = self.got_table or got_table
         if scope and program.maps:
@@ -127,7 +128,7 @@ class FastLayer(Replacement):
         if isinstance(program, Unsupported):
             raise program.copy()
         inputs = signature.probe, *made_up_call(signature), *snapshot.tensors, *program.constants
-        return program, program.describe and program.describe(program.operands(*inputs)[1], 1.0)
+        return program, program.describe and program.describe(program.operands(*inputs)[1])
 
     def status(self, module: nn.Module) -> Status | None:
         if self.example is None:  # it stands by within another layer, and has not been needed

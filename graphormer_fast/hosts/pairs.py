@@ -27,6 +27,11 @@ from .tracing import Trace, evaluate, name_of
 _WIDEST = 64  # floats per pair that are still worth comparing
 
 
+def is_one_small_graph(tensors: Sequence[Tensor]) -> bool:
+    """Numbering its pairs would take longer than the host's own code."""
+    return all(x.shape[0] == 1 and x.shape[1] <= 64 for x in tensors if x.dim() > 2)
+
+
 def _part_read(source: Node, nodes: list[Node]) -> Node:
     """The argument, or its slice if no more is read: some hosts use few of a path's hops."""
     users = [x for x in source.users if x in nodes]
@@ -181,8 +186,11 @@ class FastPairs(Replacement):
         return Status(Route(BIAS_TABLE))
 
     def __call__(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        spec, tensors = flatten_call(args, kwargs)
+        if is_one_small_graph(tensors):
+            return forward(*args, **kwargs)
         try:
-            program, inputs = self.lookup(module, *flatten_call(args, kwargs))
+            program, inputs = self.lookup(module, spec, tensors)
             return program.tabulate(inputs, None if hook_on(module) else current_scope(), self)
         except Unsupported as reason:
             return self.fall_back(reason, forward, args, kwargs)

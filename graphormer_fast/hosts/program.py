@@ -67,7 +67,10 @@ class LayerProgram:
 
         def ours(*tensors: Tensor) -> list[Any]:
             inputs = [probe.signature.probe, *tensors, *self.constants]
-            return self.run(inputs, "reference", None, drops=0.0)[0]
+            return self.run(inputs, "reference", None, without_dropout, drops=0.0)[0]
+
+        def without_dropout(describe: Any, weights: Any, *rest: Any) -> Tensor:
+            return run_layers([describe(weights, 0.0)], rest[0], rest[1], rest[2], "reference")
 
         def theirs(*tensors: Tensor) -> list[Any]:
             results = flatten_call([probe.run_host(*tensors)], {})[1]
@@ -97,14 +100,14 @@ class LayerProgram:
         inputs: list[Any],
         backend: str,
         scope: Scope | None,
+        run_layer: Callable[..., Tensor],
         on_reached: Callable[[], None] | None = None,
-        run_layer: Callable[..., Tensor] | None = None,
         drops: float = 1.0,
     ) -> tuple[list[Any], bool]:
         """The result's tensors, with None for maps, and whether the bias came as a table.
 
         With `on_reached`, equal padding is computed once. It is called if a gradient reaches such
-        padding. `run_layer` replaces our whole-layer kernels, and `drops` scales dropout's rates.
+        padding. `run_layer` is called like a `BoundLayer`, and `drops` scales attention's dropout.
         """
         (padded, whole, passed), scores = self._prepare(inputs, backend, scope)
         packing, packed = scores.packing(padded, on_reached is not None)
@@ -116,12 +119,8 @@ class LayerProgram:
         if not self.describe or packing.factors:
             attention = functools.partial(self._attend, packing, table, backend, drops)
             computed = list(self.steps(attention, packed, whole))
-        elif run_layer:
-            computed = [run_layer(self.describe(whole, drops), packed[0], table, layout)]
         else:
-            computed = [
-                run_layers([self.describe(whole, drops)], packed[0], table, layout, backend)
-            ]
+            computed = [run_layer(self.describe, whole, packed[0], table, layout)]
 
         outputs, others = list[Any](), iter(passed)
         for kind, value in zip(self.outputs, self.values, strict=True):

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from ..ops.chooser import Route, autocast_dtype, is_transformed
 from ..ops.description import PLAIN_TENSORS, hook_on
 from .arguments import NoGain, TreeSpec, Unsupported
+from .attention_matching import NOT_ATTENTION
 from .capture import Capture, Misread, capture, capturing, recall
-from .matching import NOT_ATTENTION
 from .report import OWN_CODE, Status, is_within, summary
 from .signature import Signature, Sizes
 from .tracing import evaluate

@@ -75,9 +75,10 @@ class PaddedScores:
         if on_cpu:
             rows = self.rows.detach()
             some, every = ~(rows.amax(-1) <= MASKED).numpy(), (rows.amin(-1) > MASKED).numpy()
-            attends, by_all = (
-                x if self.ids is None else x[self.ids.numpy()] for x in (some, every)
-            )
+            heads_that_attend = some.view(np.uint8) + every  # none, some or all
+            if self.ids is not None:
+                heads_that_attend = heads_that_attend.take(self.ids.numpy())
+            attends, by_all = heads_that_attend > 0, heads_that_attend > 1
         if not on_cpu or not by_all.any(-1).all():
             sees_all = self._serve_keyless_queries(keyless_is_zero, is_filled)
             attends = on_cpu and attends | sees_all.numpy()

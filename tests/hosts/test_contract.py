@@ -168,6 +168,13 @@ def test_a_new_shape_or_mode_needs_no_trace(monkeypatch):
         assert_close(fast(make_batch(3, 5)), original(make_batch(3, 5)))
 
 
+def test_one_large_graph_gets_a_table():
+    original = Fork().eval()
+    fast, batch = accelerated(original, example=make_batch(70)), make_batch(80, seed=1)
+    assert tier(fast) == 1
+    assert_same(fast, original, batch)
+
+
 def with_dropout(model):
     for layer in model.layers:
         layer.drop.p = layer.attention.drop.p = 0.3

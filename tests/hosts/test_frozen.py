@@ -74,9 +74,10 @@ def from_a_vector(model, weights):
 
 
 @pytest.mark.parametrize("swap", [through_data, through_numpy, by_assignment, from_a_vector])
+@pytest.mark.parametrize("prepare", [gf.freeze, lambda model: copy.deepcopy(model).eval()])
 @torch.no_grad()
-def test_swapped_weights_take_effect(hosts, swap):
-    original, frozen = copy.deepcopy(hosts[0]), gf.freeze(hosts[1])
+def test_swapped_weights_take_effect(hosts, swap, prepare):
+    original, frozen = copy.deepcopy(hosts[0]), prepare(hosts[1])
     for _ in range(2):
         logits(frozen)
         weights = [x + 0.1 * torch.randn_like(x) for x in original.parameters()]
