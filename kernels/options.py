@@ -1,5 +1,7 @@
 """Limits and compile options that the kernels share. This module does not import Triton."""
 
+import functools
+
 import torch
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu")
@@ -7,6 +9,7 @@ ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu")
 MAX_NORM_WIDTH = 4096
 
 
+@functools.lru_cache
 def dropout_arguments(p: float) -> tuple[int, float]:
     """The threshold for `common.keep_mask`, and the scale of the elements that are not dropped."""
     return min(int(p * 2**31), 2**31 - 1), 1 / (1 - p) if p < 1 else 0.0

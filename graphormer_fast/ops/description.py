@@ -160,34 +160,33 @@ def other_forward(module: nn.Module, kind: type[nn.Module]) -> bool:
     return type(module).forward is not _KNOWN[kind][0] or "forward" in module.__dict__
 
 
-def _parameter_obstacle(module: nn.Module, name: str, may_be_none: bool = False) -> str | None:
+def _obstacle(module: Any, kind: type[nn.Module], *names: str) -> str | None:
+    """Like `edit_of`, but also checks that the named parameters are plain tensors. Only a
+    linear layer's bias may be None."""
+    if edit := edit_of(module, kind):
+        return edit
     # Attribute access to a layer's parameters would take longer than computing a small molecule.
     parameters = module._parameters
-    x = parameters.get(name)
-    if x is None:
-        return None if may_be_none and name in parameters else f"has no parameter {name}"
-    if type(x) not in PLAIN_TENSORS or x.layout != torch.strided:
-        return f"has a {name} that is not a plain, dense tensor"
+    for name in names:
+        x = parameters.get(name)
+        if x is None:
+            if not (kind is nn.Linear and name == "bias" and name in parameters):
+                return f"has no parameter {name}"
+        elif type(x) not in PLAIN_TENSORS or x.layout != torch.strided:
+            return f"has a {name} that is not a plain, dense tensor"
     return None
 
 
 def describe_linear(module: Any) -> LinearWeights | OpaqueModule:
-    reason = (
-        edit_of(module, nn.Linear)
-        or _parameter_obstacle(module, "weight")
-        or _parameter_obstacle(module, "bias", may_be_none=True)
-    )
-    if reason:
+    if reason := _obstacle(module, nn.Linear, "weight", "bias"):
         return OpaqueModule(module, reason)
-    return LinearWeights(module._parameters["weight"], module._parameters["bias"])
+    parameters = module._parameters
+    return LinearWeights(parameters["weight"], parameters["bias"])
 
 
 def describe_norm(module: Any) -> Norm | OpaqueModule:
-    reason = (
-        edit_of(module, nn.LayerNorm)
-        or _parameter_obstacle(module, "weight")
-        or _parameter_obstacle(module, "bias")
-        or (len(module.normalized_shape) != 1 and "normalises several axes")
+    reason = _obstacle(module, nn.LayerNorm, "weight", "bias") or (
+        len(module.normalized_shape) != 1 and "normalises several axes"
     )
     if reason:
         return OpaqueModule(module, reason)
@@ -196,8 +195,7 @@ def describe_norm(module: Any) -> Norm | OpaqueModule:
 
 def describe_embedding(module: Any) -> EmbeddingWeights | OpaqueModule:
     reason = (
-        edit_of(module, nn.Embedding)
-        or _parameter_obstacle(module, "weight")
+        _obstacle(module, nn.Embedding, "weight")
         or (module.max_norm is not None and "has a max_norm")
         or ((module.sparse or module.scale_grad_by_freq) and "has a gradient of its own kind")
     )

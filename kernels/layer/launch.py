@@ -19,14 +19,24 @@ from .tensors import LayerOptions, LayerWeights, Saved, SavedLayer, new_matrices
 
 def _parts(matrices: Sequence[Tensor]) -> list[tuple[Tensor, ...]]:
     """Views of `new_matrices`: for each leading field of `LayerWeights`, one view per layer."""
-    weights, biases = (x.flatten(0, 1).unbind() for x in matrices[:2])
+    width = matrices[0].shape[2]
+    weights, biases = (
+        matrices[0].view(-1, width, width).unbind(),
+        matrices[1].view(-1, width).unbind(),
+    )
     thirds = [qkv_proj[part::3] for qkv_proj in (weights, biases) for part in range(3)]
     return thirds + [x.unbind() for x in matrices[2:]]
 
 
 def _gather_matrices(layers: Sequence[LayerWeights], dtype: torch.dtype) -> list[Tensor]:
-    """Concatenates q, k and v and casts the weights, for all layers in one foreach copy."""
-    matrices = new_matrices(layers, dtype, layers[0].q_proj_weight.dtype is not dtype)
+    """Concatenates q, k and v and casts the weights, for all layers at once."""
+    casts = layers[0].q_proj_weight.dtype is not dtype
+    if not casts and layers[0].q_proj_bias is not None:
+        # Unlike the copy below, this needs no view for each weight.
+        weights = torch.cat([x for layer in layers for x in layer[:3]])
+        biases = torch.cat([x for layer in layers for x in layer[3:6]])
+        return [weights.view(len(layers), -1, weights.shape[1]), biases.view(len(layers), -1)]
+    matrices = new_matrices(layers, dtype, casts)
     targets: list[Tensor] = []
     sources: list[Tensor] = []
     for places, field in zip(_parts(matrices), zip(*layers, strict=True), strict=False):
@@ -39,10 +49,9 @@ def _gather_matrices(layers: Sequence[LayerWeights], dtype: torch.dtype) -> list
 
 def _by_layer(layers: Sequence[LayerWeights], matrices: Sequence[Tensor]) -> list[Any]:
     """For each layer: qkv_proj's weight and bias, and the weights of out_proj, fc1 and fc2."""
-    fields: list[Any] = [x.flatten(1, 2).unbind() for x in matrices[:2]]
+    fields: list[Any] = [x.unbind() for x in matrices]
     if layers[0].q_proj_bias is None:
         fields[1] = [None] * len(layers)
-    fields += [x.unbind() for x in matrices[2:]]
     if len(fields) == 2:
         fields += zip(
             *[(x.out_proj_weight, x.fc1_weight, x.fc2_weight) for x in layers], strict=True
@@ -67,10 +76,9 @@ def _dropouts(seeds: Tensor | None, settings: LayerOptions, layers: int) -> list
         return [[NO_DROPOUT] * 4] * layers
     p = settings.dropout
     rates = (settings.attention_dropout, p, settings.activation_dropout, p)
-    kinds = [(place, p, *Dropout.of(None, p)[1:]) for place, p in enumerate(rates)]
     each = seeds.view(-1).unbind()
     return [
-        [Dropout(each[first + place], a, b) if p else NO_DROPOUT for place, p, a, b in kinds]
+        [Dropout.of(each[first + place], p) if p else NO_DROPOUT for place, p in enumerate(rates)]
         for first in range(0, 4 * layers, 4)
     ]
 
@@ -255,9 +263,9 @@ def backward(
     grad_x, _ = through_norm(0, grad, NO_DROPOUT, saved.normalized, saved.inverse_std)
 
     master = layers[0].q_proj_weight.dtype
-    vectors = partials.sum(0).to(master).split(widths)
+    vectors = partials.sum(0).to(master).split_with_sizes(widths)
     biases, norm_weights, norm_biases = (vectors[part : 3 * len(norms) : 3] for part in range(3))
-    fields = _parts([y.to(master) for y in grad_matrices])
+    fields = _parts(grad_matrices if master is dtype else [y.to(master) for y in grad_matrices])
     fields += [biases[1::2], vectors[-count:], biases[2::2]]
     for first in (0, 1) if pre else (1, 2):
         fields += [norm_weights[first::2][:count], norm_biases[first::2][:count]]

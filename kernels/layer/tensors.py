@@ -145,7 +145,7 @@ def new_matrices(layers: Sequence[LayerWeights], dtype: torch.dtype, whole: bool
     """Empty [layers, ...] tensors for qkv_proj's weight and bias. With `whole`, also for the
     weights of out_proj, fc1 and fc2."""
     hidden, width = layers[0].fc1_weight.shape
-    shapes = [(3, width, width), (3, width)]
+    shapes = [(3 * width, width), (3 * width,)]
     shapes += [(width, width), (hidden, width), (width, hidden)] * whole
     return [
         layers[0].q_proj_weight.new_empty((len(layers), *shape), dtype=dtype) for shape in shapes

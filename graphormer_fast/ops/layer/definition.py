@@ -37,6 +37,9 @@ class LayerGroup(NamedTuple):
 
     def by_layer(self, values: Sequence[Any]) -> list[LayerWeights]:
         """Splits `parameters`, or any list in the same order, into one `LayerWeights` per layer."""
+        if "0" not in self.present:
+            starts = range(0, len(values), size := len(self.present))
+            return [LayerWeights._make(values[start : start + size]) for start in starts]
         unread = iter(values)
         return [
             LayerWeights(*[next(unread) if flag == "1" else None for flag in self.present])
