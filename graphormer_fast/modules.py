@@ -200,7 +200,7 @@ class GraphormerGraphEncoderLayer(nn.Module):
             def attend(states: Tensor) -> Tensor:
                 return self.self_attn(states, table, batch, rows=None, backend=backend)
 
-            layer = Layer(OpaqueModule(attend, layer.attention.reason), *layer[1:])
+            layer = Layer(OpaqueModule(attend, layer.attention.reason), *tuple(layer)[1:])
         else:
             check_table(table, batch, x.shape[0], layer.attention.heads)
         # A module with a hook or an edit must see all tokens, so `rows` is then applied last.

@@ -44,6 +44,16 @@ def test_compiled_inference_under_autocast():
         assert_close(compiled(batch), model(batch))
 
 
+@pytest.mark.filterwarnings("ignore:.*slower route")
+@pytest.mark.parametrize("backend", ["auto", "padded"])
+def test_a_pair_bias_and_a_hooked_attention_compile(backend):
+    model, batch = problem(5, 3)
+    model.backend, bias = backend, torch.randn(len(batch.relation_ids), 4)
+    model.encoder.graph_encoder.layers[0].self_attn.register_forward_hook(lambda m, x, out: out / 2)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert_close(compiled(batch, pair_bias=bias), model(batch, pair_bias=bias))
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(strict):
     model, batch = problem(5, 3)
