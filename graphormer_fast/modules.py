@@ -200,7 +200,9 @@ class GraphormerGraphEncoderLayer(nn.Module):
             def attend(states: Tensor) -> Tensor:
                 return self.self_attn(states, table, batch, rows=None, backend=backend)
 
-            layer = Layer(OpaqueModule(attend, layer.attention.reason), *tuple(layer)[1:])
+            _, *others = layer  # Dynamo 2.6 can neither slice a NamedTuple nor trace `_replace`
+            parts: list[Any] = [OpaqueModule(attend, layer.attention.reason), *others]
+            layer = Layer(*parts)
         else:
             check_table(table, batch, x.shape[0], layer.attention.heads)
         # A module with a hook or an edit must see all tokens, so `rows` is then applied last.
