@@ -16,6 +16,7 @@ from ..op import Op
 from . import steps
 from .definition import LayerGroup, reference, run_fused
 from .grouping import AlikeLayers, Form
+from .recycling import recycled_empty
 
 ACTIVATIONS = ("gelu", "relu")
 
@@ -24,7 +25,7 @@ ACTIVATIONS = ("gelu", "relu")
 _TOKEN_STEP = 8
 
 
-def _shapes(i: LayerGroup, save: bool) -> list[Tensor]:
+def _shapes(i: LayerGroup, save: bool, recycles: bool = False) -> list[Tensor]:
     """The result, the states between the layers, and what csrc/layer/encoder_layer.h saves."""
     (tokens, width), layers = i.x.shape, i.by_layer(i.parameters)
     out = empty(i.x, tokens if i.rows is None else i.rows.shape[0], width)
@@ -32,7 +33,9 @@ def _shapes(i: LayerGroup, save: bool) -> list[Tensor]:
         return [out]
     floats = 6 * width + layers[0].fc1_weight.shape[0] + 2 * i.settings.heads + 2
     room = (tokens + _TOKEN_STEP - 1) // _TOKEN_STEP * _TOKEN_STEP
-    return [out, empty(i.x, len(layers) - 1, tokens, width), empty(i.x, len(layers), room, floats)]
+    shape = len(layers), room, floats
+    saved = recycled_empty(*shape) if recycles else empty(i.x, *shape)
+    return [out, empty(i.x, len(layers) - 1, tokens, width), saved]
 
 
 def _numpy(x: Tensor | None) -> Any:
@@ -61,11 +64,10 @@ def layer_fields(i: LayerGroup, states: Sequence[Any]) -> list[dict[str, Any]]:
 
 
 def _forward(i: LayerGroup, save: bool) -> list[Tensor]:
-    outputs, threads = _shapes(i, save), torch.get_num_threads()
+    outputs, threads = _shapes(i, save, recycles=True), torch.get_num_threads()
     count, tokens = len(i.parameters) // i.present.count("1"), i.x.shape[0]
     if save:
         states, saved = list(outputs[1].numpy()), outputs[2].numpy()
-        C.ask_for_huge_pages(saved)
     else:
         states = (count * [empty(i.x).numpy() for _ in range(min(count - 1, 2))])[: count - 1]
     results = [*states, outputs[0].numpy()]
