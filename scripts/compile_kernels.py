@@ -1,10 +1,11 @@
 """Compiles the Triton kernels for a GPU that need not be there, and lists their resources.
 
-    python scripts/compile_kernels.py sm90 --dtype bfloat16 --presets slim base [--json]
+    python scripts/compile_kernels.py sm90 --dtype bfloat16 --presets slim base [--factors 8x10]
 
 It runs training and inference of a one-layer model on CPU tensors, against a driver that only
 names the target. So it finds every kernel, with the same arguments and specialisations that the
-kernel would get on that GPU.
+kernel would get on that GPU. For NVIDIA's targets, it also says how many programs fit one SM, and
+how many instructions all warps of a program have in each loop.
 """
 
 import argparse
@@ -31,6 +32,8 @@ TARGETS = {
     "sm100": ("cuda", 100, 32),
     "gfx942": ("hip", "gfx942", 64),
 }
+# An SM's shared memory by compute capability, of which the driver takes 1 KiB for each program.
+SHARED_KIB = {80: 164, 90: 228, 100: 228}
 
 
 def compile_instead_of_launching(target: str) -> dict[int, Any]:
@@ -72,12 +75,35 @@ def steps(model: gf.Graphormer, sizes: Sequence[int], args: argparse.Namespace) 
     loss.backward()
 
 
+def attention_with_factors(shape: str, dtype: torch.dtype) -> None:
+    heads, dim = map(int, shape.split("x"))
+    batch = gf.collate([random_molecule(4, np.random.default_rng(0))], gf.GraphormerConfig())
+    q = torch.zeros(batch.num_tokens, heads, dim, dtype=dtype, requires_grad=True)
+    table = torch.zeros(batch.num_relations, heads, requires_grad=True)
+    factors = {"score_factor": table, "weight_factor": table}
+    gf.attention(q, q, q, table, batch, 0.1, backend="triton", **factors).sum().backward()
+
+
+def programs_per_sm(kernel: Any, registers: int) -> int:
+    """An SM's four schedulers have 16,384 registers each, which a thread gets in eights."""
+    warps = min(4 * (16384 // (32 * 8 * -(-registers // 8))), 64)
+    shared = SHARED_KIB[kernel.metadata.target.arch] * 1024 // (kernel.metadata.shared + 1024)
+    return min(warps // kernel.metadata.num_warps, shared, 32)
+
+
+def loop_lengths(assembly: str) -> list[int]:
+    """A loop ends in a branch backwards, and an instruction has 16 bytes."""
+    branches = re.findall(r"/\*([0-9a-f]+)\*/[^;]*BRA[^;]* 0x([0-9a-f]+)", assembly)
+    spans = [int(source, 16) - int(target, 16) for source, target in branches]
+    return [span // 16 + 1 for span in spans if span > 0]
+
+
 def resources(kernel: Any) -> dict[str, Any]:
     if "cubin" in kernel.asm:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(kernel.asm["cubin"])
             file.flush()
-            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
             report = subprocess.check_output(command, text=True)
         patterns = r"REG:(\d+)", r"STACK:(\d+)"
         tensor_cores = re.search(r"\b(wgmma\.mma|mma\.sync|tcgen05\.mma)", kernel.asm["ptx"])
@@ -91,6 +117,8 @@ def resources(kernel: Any) -> dict[str, Any]:
         "registers": registers,
         "spilled_bytes": spilled,
         "shared_bytes": kernel.metadata.shared,
+        "programs_per_sm": programs_per_sm(kernel, registers) if "cubin" in kernel.asm else None,
+        "loops": [length * kernel.metadata.num_warps for length in loop_lengths(report)],
         "tensor_cores": tensor_cores[1] if tensor_cores else "",
         "atomics": bool(atomics),
     }
@@ -100,7 +128,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", choices=TARGETS)
     parser.add_argument("--dtype", default="bfloat16", help="float32, or autocast's")
-    parser.add_argument("--presets", nargs="+", default=["base"])
+    parser.add_argument("--presets", nargs="*", default=["base"])
+    parser.add_argument(
+        "--factors", nargs="+", default=[], metavar="HEADSxDIM", help="attention with both factors"
+    )
     parser.add_argument("--pair-bias", action="store_true")
     parser.add_argument("--inference", action="store_true", help="as well as training")
     parser.add_argument("--json", action="store_true")
@@ -120,6 +151,12 @@ def main() -> None:
         steps(model, [15], args)
         for index, kernel in enumerate(compiled.values()):
             row = {"kernel": kernel.name, "preset": preset, "recompiled": index >= first}
+            rows.append(row | resources(kernel))
+    for shape in args.factors:
+        compiled.clear()
+        attention_with_factors(shape, getattr(torch, args.dtype))
+        for kernel in compiled.values():
+            row = {"kernel": kernel.name, "preset": f"factors {shape}", "recompiled": False}
             rows.append(row | resources(kernel))
     if args.json:
         print(json.dumps(rows))

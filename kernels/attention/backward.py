@@ -8,19 +8,24 @@ column for grad_k and grad_v. The diagonal block serves both, and most molecules
 import triton
 import triton.language as tl
 
-from ..common import cast, dot, keep_mask, loop_bound
+from ..common import cast, keep_mask, loop_bound
 from .forward import UNALIGNED, VARYING
 from .tiles import (
     TILE,
+    exp,
     find_relations,
     key_indices,
     load_biases,
     load_rows,
     load_tile,
-    pair_tile,
+    matmul,
     store_rows,
     times_factor,
 )
+
+# The tables' gradients take the pairs in windows of at most this many.
+WINDOW_PAIRS = 1 << 22
+_BEYOND_WINDOW = tl.constexpr(2 * WINDOW_PAIRS)
 
 
 @triton.jit
@@ -52,6 +57,21 @@ def _load_queries(
 
 
 @triton.jit
+def _window_offsets(corner: tl.tensor, block: tl.tuple, window_size: tl.tensor) -> tl.tuple:
+    """[TILE, TILE]: the offsets of a block's pairs in a window, given that of its corner, and a
+    mask of those that exist and lie in the window."""
+    rows_left, keys_left, pitch = block
+    rows, keys = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
+    # Spare tokens have only the diagonal. A huge pitch moves all else out of the window, so that
+    # one comparison per pair is enough.
+    step = tl.where(pitch > 0, pitch, _BEYOND_WINDOW)
+    offsets = corner + keys * (1 + pitch - step) + rows * step
+    end = corner + (tl.minimum(rows_left, TILE) - 1) * pitch + keys + 1
+    end = tl.where(keys < keys_left, tl.maximum(tl.minimum(end, window_size), 0), 0)
+    return offsets, offsets.to(tl.uint32) < end.to(tl.uint32)
+
+
+@triton.jit
 def _block_gradients(
     loaded: tl.tuple,
     k_tile: tl.tensor,
@@ -60,6 +80,7 @@ def _block_gradients(
     first_key: tl.tensor,
     graph: tl.tuple,
     biases: tl.tuple,
+    table: tl.tensor,
     score_factor: tl.tensor,
     weight_factor: tl.tensor,
     seed: tl.tensor,
@@ -74,20 +95,23 @@ def _block_gradients(
     queries, grad_outs, row_max, inverse_sum, delta = loaded
     token, size, first_pair, pitch, head = graph
     threshold, keep_scale, scale = scalars
+    # This changes nothing, but keeps the compiler from holding all that follows from the pitch in
+    # registers over a loop.
+    pitch = tl.minimum(pitch, pitch + tl.minimum(size - first_row, size - first_key))
     rows, keys = first_row + tl.arange(0, TILE), key_indices(first_key, pitch)
     corner = first_pair + pitch.to(tl.int64) * first_row + first_key
-    offsets, inside = pair_tile(size - first_row, size - first_key, pitch)
-    ids, table, relations, relation_stride = biases
-    found = find_relations(ids + corner + offsets, inside, relations, relation_stride)
-    products = dot(queries, tl.trans(k_tile), None, PRECISION) * scale
-    scores = times_factor(products, score_factor, found) + load_biases(table, found)
-    weights = tl.exp(scores - row_max[:, None]) * inverse_sum[:, None]
+    block = size - first_row, size - first_key, pitch
+    found = find_relations(biases, corner, block)
+    bias = load_biases(table, found, block)
+    products = matmul(queries, tl.trans(k_tile), None, PRECISION) * scale
+    scores = times_factor(products, score_factor, found) + bias
+    weights = exp(scores - row_max[:, None]) * inverse_sum[:, None]
     dropped = weights
     if seed is not None:
         dropped = tl.where(
             keep_mask(seed, token + rows, head, keys, threshold), dropped * keep_scale, 0.0
         )
-    grad_weight_factor = dropped * dot(grad_outs, tl.trans(v_tile), None, PRECISION)
+    grad_weight_factor = dropped * matmul(grad_outs, tl.trans(v_tile), None, PRECISION)
     shares = times_factor(grad_weight_factor, weight_factor, found)
     if DIAGONAL:
         # If the block holds the whole row, this delta is free of the rounding in `out`.
@@ -95,9 +119,7 @@ def _block_gradients(
     grad_scores = shares - weights * delta[:, None]
     if d_pairs is not None:
         window_start, window_size, table_step = window
-        shift = (corner - window_start).to(tl.int32)
-        inside &= (shift + offsets).to(tl.uint32) < tl.cast(window_size, tl.uint32)
-        d_pairs += shift
+        offsets, inside = _window_offsets((corner - window_start).to(tl.int32), block, window_size)
         tl.store(d_pairs + offsets, cast(grad_scores, queries.dtype), inside)
         if score_factor is not None:
             d_pairs += table_step
@@ -161,13 +183,7 @@ def attention_backward(
     v += source
     sources = q + source, stride, out + own, grad_out + own, stats + token * (2 * HEADS) + head
     graph = token, size, pair - start.to(tl.int64) * pitch, pitch, head
-    column = head.to(tl.int64) * head_stride
-    table += column
-    if score_factor is not None:
-        score_factor += column
-    if weight_factor is not None:
-        weight_factor += column
-    biases = ids, table, relations, relation_stride
+    biases = ids, relations, relation_stride, head.to(tl.int64) * head_stride
     scalars = threshold, keep_scale, scale
     window = window_start, window_size, tl.cast(window_size, tl.int64) * HEADS
 
@@ -186,24 +202,26 @@ def attention_backward(
         other_k = load_rows(k, stride, first, size, DIM, WIDTH)
         other_v = load_rows(v, stride, first, size, DIM, WIDTH)
         grad_row, _ = _block_gradients(
-            own_rows, other_k, other_v, start, first, graph, biases, score_factor, weight_factor,
-            seed, scalars, d_pairs, window, False, PRECISION,
+            own_rows, other_k, other_v, start, first, graph, biases, table, score_factor,
+            weight_factor, seed, scalars, d_pairs, window, False, PRECISION,
         )  # fmt: skip
         if grad_qkv is not None:
-            grad_queries = dot(grad_row, other_k, grad_queries, PRECISION)
+            grad_queries = matmul(grad_row, other_k, grad_queries, PRECISION)
 
     k_tile = load_rows(k, stride, start, size, DIM, WIDTH)
     v_tile = load_rows(v, stride, start, size, DIM, WIDTH)
+    if RELOADS:
+        loaded = _load_queries(sources, tl.minimum(start, start + size), size, HEADS, DIM, WIDTH)
     grad_scores, dropped = _block_gradients(
-        loaded, k_tile, v_tile, start, start, graph, biases, score_factor, weight_factor,
-        seed, scalars, d_pairs, window, True, PRECISION,
+        loaded, k_tile, v_tile, start, start, graph, biases, table, score_factor,
+        weight_factor, seed, scalars, d_pairs, window, True, PRECISION,
     )  # fmt: skip
     if grad_qkv is not None:
         grad_qkv += (token * (3 * HEADS) + head) * DIM
-        grad_queries = dot(grad_scores, k_tile, grad_queries, PRECISION)
+        grad_queries = matmul(grad_scores, k_tile, grad_queries, PRECISION)
         store_rows(grad_qkv, grad_queries * scale, start, size, 3 * HEADS * DIM, DIM)
-        grad_keys = dot(tl.trans(grad_scores), loaded[0], None, PRECISION)
-        grad_values = dot(tl.trans(dropped), loaded[1], None, PRECISION)
+        grad_keys = matmul(tl.trans(grad_scores), loaded[0], None, PRECISION)
+        grad_values = matmul(tl.trans(dropped), loaded[1], None, PRECISION)
         for step in range(TILE, loop_bound(size), TILE):
             first = tl.where(step > start, step, step - TILE)
             others = _load_queries(sources, first, size, HEADS, DIM, WIDTH)
@@ -212,10 +230,10 @@ def attention_backward(
                 own_k = load_rows(k, stride, again, size, DIM, WIDTH)
                 own_v = load_rows(v, stride, again, size, DIM, WIDTH)
             grad_column, dropped_column = _block_gradients(
-                others, own_k, own_v, first, start, graph, biases, score_factor, weight_factor,
-                seed, scalars, None, window, False, PRECISION,
+                others, own_k, own_v, first, start, graph, biases, table, score_factor,
+                weight_factor, seed, scalars, None, window, False, PRECISION,
             )  # fmt: skip
-            grad_keys = dot(tl.trans(grad_column), others[0], grad_keys, PRECISION)
-            grad_values = dot(tl.trans(dropped_column), others[1], grad_values, PRECISION)
+            grad_keys = matmul(tl.trans(grad_column), others[0], grad_keys, PRECISION)
+            grad_values = matmul(tl.trans(dropped_column), others[1], grad_values, PRECISION)
         store_rows(grad_qkv + HEADS * DIM, grad_keys * scale, start, size, 3 * HEADS * DIM, DIM)
         store_rows(grad_qkv + 2 * HEADS * DIM, grad_values, start, size, 3 * HEADS * DIM, DIM)

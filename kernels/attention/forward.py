@@ -3,15 +3,16 @@
 import triton
 import triton.language as tl
 
-from ..common import cast, dot, keep_mask, loop_bound
+from ..common import cast, keep_mask, loop_bound
 from .tiles import (
     TILE,
+    exp,
     find_relations,
     key_indices,
     load_biases,
     load_rows,
     load_tile,
-    pair_tile,
+    matmul,
     store_rows,
     times_factor,
 )
@@ -57,12 +58,7 @@ def attention_forward(
     if size == 0:
         return
     source = token * stride + head * DIM
-    column = head.to(tl.int64) * head_stride
-    table += column
-    if score_factor is not None:
-        score_factor += column
-    if weight_factor is not None:
-        weight_factor += column
+    biases = ids, relations, relation_stride, head.to(tl.int64) * head_stride
     rows = start + tl.arange(0, TILE)
     queries = load_rows(q + source, stride, start, size, DIM, WIDTH)
 
@@ -73,19 +69,20 @@ def attention_forward(
         keys = key_indices(first_key, pitch)
         k_tile = load_rows(k + source, stride, first_key, size, DIM, WIDTH)
         v_tile = load_rows(v + source, stride, first_key, size, DIM, WIDTH)
-        offsets, inside = pair_tile(size - start, size - first_key, pitch)
-        found = find_relations(ids + pair + first_key + offsets, inside, relations, relation_stride)
-        products = dot(queries, tl.trans(k_tile), None, PRECISION) * scale
-        scores = times_factor(products, score_factor, found) + load_biases(table, found)
+        block = size - start, size - first_key, pitch
+        found = find_relations(biases, pair + first_key, block)
+        bias = load_biases(table, found, block)
+        products = matmul(queries, tl.trans(k_tile), None, PRECISION) * scale
+        scores = times_factor(products, score_factor, found) + bias
         new_max = tl.maximum(row_max, tl.max(scores, 1))
-        weights = tl.exp(scores - new_max[:, None])
+        weights = exp(scores - new_max[:, None])
         decay = tl.exp(row_max - new_max)
         row_max = new_max
         row_sum = row_sum * decay + tl.sum(weights, 1)
         weights = times_factor(weights, weight_factor, found)
         if seed is not None:
             weights = tl.where(keep_mask(seed, token + rows, head, keys, threshold), weights, 0.0)
-        sums = dot(cast(weights, v_tile.dtype), v_tile, sums * decay[:, None], PRECISION)
+        sums = matmul(cast(weights, v_tile.dtype), v_tile, sums * decay[:, None], PRECISION)
 
     inverse_sum = 1.0 / tl.where(row_sum == 0.0, float("inf"), row_sum)
     sums *= (inverse_sum * keep_scale)[:, None]

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from ...layout import TILE, PairLayout
 from .. import options
-from .backward import attention_backward
+from .backward import WINDOW_PAIRS, attention_backward
 from .forward import attention_forward
 from .table_gradient import BLOCK, add_rows, rows_of_pairs
 
-# The table's gradient takes the pairs in windows of at most this many pairs and scores.
-WINDOW_PAIRS = 1 << 22
+# A window of pairs has at most this many scores.
 WINDOW_SCORES = 1 << 27
 # At most this many gradients of scores, over all layers, are buffered before they are summed.
 MAX_BUFFERED_SCORES = 1 << 28
@@ -60,16 +59,35 @@ def prepare(
 
 @functools.cache
 def _compile_options(
-    dtype: torch.dtype, heads: int, head_dim: int, precision: str
+    device: torch.device,
+    dtype: torch.dtype,
+    heads: int,
+    head_dim: int,
+    precision: str,
+    has_factors: bool,
 ) -> dict[str, Any]:
     """The compile-time arguments that both kernels share. No graph's size affects them."""
+    width = max(_MIN_DOT_SIZE, 1 << (head_dim - 1).bit_length())
+    limit, narrow = options.all_registers(), width <= 32
+    has_tf32 = torch.version.hip is None and (
+        device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+    )
+    # A warp's matmul takes 16 rows, so two warps cover a tile. Wide heads need more registers.
+    if dtype != torch.float32:
+        warps = 2 if narrow else 4 if width <= 128 else 8
+        if narrow and limit and not has_factors:
+            limit = {"maxnreg": 168}  # the most at which an SM holds six programs
+    elif narrow and has_tf32:
+        warps, precision = 2, "split" if precision == "ieee" else precision
+    else:
+        warps = 8
     return {
-        **options.all_registers(),
+        **limit,
         "HEADS": heads,
         "DIM": head_dim,
-        "WIDTH": max(_MIN_DOT_SIZE, 1 << (head_dim - 1).bit_length()),
+        "WIDTH": width,
         "PRECISION": precision,
-        "num_warps": 8 if dtype == torch.float32 else 4 if head_dim > 32 else 2,
+        "num_warps": warps,
         "enable_fp_fusion": True,
         # Most graphs take one step of the loop, which leaves nothing to prefetch.
         "num_stages": 1,
@@ -93,11 +111,12 @@ def _arguments(
     stride = strides[0]
     if not (stride, dim, 1) == strides == k.stride() == v.stride() or stride > _LONGEST_STRIDE:
         q, k, v, stride = q.contiguous(), k.contiguous(), v.contiguous(), heads * dim
+    scaled = factors[0] is not None or factors[1] is not None
     biases = (plan, ids, table, *factors, table.shape[0], *table.stride())
     return (
         ((plan.shape[0] - 1) * heads,),
         (q, k, v, stride, *biases, seed, *options.dropout_arguments(dropout_p), scale),
-        _compile_options(dtype, heads, dim, options.precision(dtype)),
+        _compile_options(q.device, dtype, heads, dim, options.precision(dtype), scaled),
     )
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ... import layout
-from ..common import cast
+from ..common import cast, dot
 
 TILE = tl.constexpr(layout.TILE)
 _FIELDS = tl.constexpr(layout.FIELDS)
@@ -50,48 +50,87 @@ def store_rows(
 
 
 @triton.jit
-def pair_tile(rows_left: tl.tensor, keys_left: tl.tensor, pitch: tl.tensor) -> tl.tuple:
-    """For a [TILE, TILE] block of pairs: their offsets from its corner, and a mask of those that
-    exist. A pitch of 0 marks spare tokens, for which only the diagonal exists."""
-    rows, keys = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
-    # This changes nothing, but keeps the compiler from holding all offsets in registers over a
-    # loop, which made the backward kernel spill.
-    pitch = tl.minimum(pitch, pitch + tl.minimum(rows_left, keys_left))
-    # Each key sees a range of rows, which is empty outside the graph.
-    lowest = tl.where(pitch > 0, 0, keys)
-    end = tl.where(keys < keys_left, tl.where(pitch > 0, rows_left, keys + 1), 0)
-    return rows * pitch + keys, (rows >= lowest) & (rows < end)
-
-
-@triton.jit
 def key_indices(first: tl.tensor, pitch: tl.tensor) -> tl.tensor:
     """[TILE]: each key's index within its graph. A spare token is a graph of its own."""
     return first + tl.where(pitch > 0, tl.arange(0, TILE), 0)
 
 
 @triton.jit
-def find_relations(
-    ids: tl.tensor, inside: tl.tensor, relations: tl.tensor, relation_stride: tl.tensor
-) -> tl.tuple:
-    """For [TILE, TILE] pointers to ids: the offset of each pair's row in a table, whether the table
-    has that row, and whether the pair exists."""
-    found = tl.load(ids, inside, 0).to(tl.int32)
-    return found * relation_stride, found.to(tl.uint32) < tl.cast(relations, tl.uint32), inside
+def exp(x: tl.tensor) -> tl.tensor:
+    """`tl.exp` takes three more instructions, to keep results below 2^-126."""
+    return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
+def _split(x: tl.tensor) -> tl.tuple:
+    """An fp32 tensor rounded to TF32, and the remainder."""
+    bits = x.to(tl.uint32, bitcast=True) + 0x1000
+    high = (bits >> 13 << 13).to(tl.float32, bitcast=True)
+    return high, x - high
+
+
+@triton.jit
+def matmul(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """total + a @ b in fp32. PRECISION is one of `tl.dot`'s, or "split" for 3xTF32.
+
+    Triton's own "tf32x3" takes more instructions and registers, to keep an infinite operand from
+    giving NaN.
+    """
+    if PRECISION == "split":
+        a_high, a_low = _split(a)
+        b_high, b_low = _split(b)
+        result = dot(a_low, b_high, dot(a_high, b_low, None, "tf32"), "tf32")
+        result = dot(a_high, b_high, result, "tf32")
+        if total is not None:
+            result += total  # tensor cores truncate their sums, which a long loop would add up
+    else:
+        result = dot(a, b, total, PRECISION)
+    return result
+
+
+@triton.jit
+def find_relations(biases: tl.tuple, corner: tl.tensor, block: tl.tuple) -> tl.tuple:
+    """Where a block's pairs are in a table: the head's offset, each pair's further offset as
+    [TILE, TILE], and whether the table has that row.
+
+    `corner` is the block's first pair. `block` has the graph's numbers of rows and keys from there
+    on, and the pitch. Past those, the last row and key repeat, which costs less than a mask.
+    """
+    ids, relations, relation_stride, head_offset = biases
+    rows_left, keys_left, pitch = block
+    rows, keys = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
+    ids += corner
+    ids += tl.minimum(rows, rows_left - 1) * pitch
+    found = tl.load(ids + tl.minimum(keys, keys_left - 1)).to(tl.int32)
+    known = found.to(tl.uint32) < tl.cast(relations, tl.uint32)
+    return head_offset, found * relation_stride, known
+
+
+@triton.jit
+def _look_up(table: tl.tensor, found: tl.tuple) -> tl.tensor:
+    """An id outside the table is not followed, and makes its row of the result NaN."""
+    head_offset, offsets, known = found
+    return tl.load(table + head_offset + offsets, known, float("nan")).to(tl.float32)
 
 
 @triton.jit
 def times_factor(x: tl.tensor, factor: tl.tensor, found: tl.tuple) -> tl.tensor:
-    """[TILE, TILE]: x times each pair's value in one head's `factor`, which may be None."""
+    """[TILE, TILE]: x times each pair's value in `factor`, which may be None."""
     if factor is not None:
-        offsets, known, inside = found
-        x *= tl.load(factor + offsets, known & inside, 0.0).to(tl.float32)
+        x *= _look_up(factor, found)
     return x
 
 
 @triton.jit
-def load_biases(table: tl.tensor, found: tl.tuple) -> tl.tensor:
-    """[TILE, TILE]: each pair's value in one head's `table`, and -inf where no pair exists. An id
-    outside the table is not followed, and makes its row of the result NaN."""
-    offsets, known, inside = found
-    bias = tl.load(table + offsets, known, float("nan")).to(tl.float32)
-    return tl.where(inside, bias, float("-inf"))
+def load_biases(table: tl.tensor, found: tl.tuple, block: tl.tuple) -> tl.tensor:
+    """[TILE, TILE]: each pair's value in `table`, and -inf for the keys that a row does not have. A
+    pitch of 0 marks spare tokens, which have only the diagonal.
+
+    Call it before q @ k^T. Triton otherwise computes the softmax twice, once in the layout of this
+    load and once in the matmul's.
+    """
+    _, keys_left, pitch = block
+    rows, keys = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
+    first, count = tl.where(pitch > 0, 0, rows), tl.where(pitch > 0, keys_left, 1)
+    visible = (keys - first).to(tl.uint32) < count.to(tl.uint32)
+    return tl.where(visible, _look_up(table, found), float("-inf"))

@@ -13,9 +13,11 @@ pytest.importorskip("triton")
 SHARED_BYTES = {"sm80": 99 * 1024, "sm90": 99 * 1024, "gfx942": 64 * 1024}
 VARIANTS = {
     "base": "--dtype bfloat16 --presets base",
-    "fp16": "--dtype float16 --presets slim --pair-bias",
+    "fp16": "--dtype float16 --presets slim --pair-bias --factors 1x256",
     "fp32": "--dtype float32 --presets base",
 }
+# Attention's fewest programs per SM, and the most bytes that it may spill to fit that many.
+ATTENTION = {"base": (6, 96), "fp16": (6, 96), "fp32": (4, 768), "wide": (1, 1536)}
 BY_RELATION = {"sum_blocks", "sum_segments"}  # which a bias per pair does without
 KERNELS = {"attention_forward", "attention_backward", "sum_layers", *BY_RELATION}
 KERNELS |= {"add_norm_forward", "add_norm_backward", "activate_forward", "activate_backward"}
@@ -41,9 +43,14 @@ def test_resources(reports, target, variant):
     assert {row["kernel"] for row in rows} >= KERNELS - (
         BY_RELATION if variant == "fp16" else set()
     )
+    assert variant != "fp16" or any(row["preset"] == "factors 1x256" for row in rows)
     for row in rows:
-        assert not row["recompiled"] and not row["atomics"] and not row["spilled_bytes"], row
+        is_attention = row["kernel"].startswith("attention")
+        programs, spilled = ATTENTION["wide" if "256" in row["preset"] else variant]
+        assert not row["recompiled"] and not row["atomics"], row
+        assert row["spilled_bytes"] <= (spilled if is_attention else 0), row
         assert row["shared_bytes"] <= SHARED_BYTES[target], row
         assert row["tensor_cores"] != "wgmma.mma", row
-        if variant != "fp32" and row["kernel"].startswith("attention"):
+        if is_attention:
             assert row["tensor_cores"], row
+            assert target == "gfx942" or row["programs_per_sm"] >= programs, row

@@ -1,5 +1,6 @@
 """The Triton kernels against fp64: on the GPU if there is one, and else in the interpreter."""
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -91,6 +92,28 @@ class TestAgainstFp64:
 
     def test_narrow_rows_of_pairs(self):
         assert_exact(problem_of([17], 16, 4, torch.bfloat16, relations=2))
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="the other tests meet real tensor cores")
+@pytest.mark.parametrize("dim", [10, 32])
+def test_fp32_on_emulated_tensor_cores(monkeypatch, dim):
+    """TF32 matmuls ignore the last 13 bits of their operands, and truncate after each 8 terms."""
+    from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+    calls = []
+
+    def dot(a, b, start, *options):
+        calls.append(1)
+        a, b = ((x.data.view(np.int32) & -(1 << 13)).view(np.float32) for x in (a, b))
+        total = start.data
+        for k in range(0, len(b), 8):
+            exact = total + a[:, k : k + 8].astype(np.float64) @ b[k : k + 8]
+            total = (exact.view(np.int64) & -(1 << 29)).view(np.float64).astype(np.float32)
+        return TensorHandle(total, start.dtype.scalar)
+
+    monkeypatch.setattr(interpreter_builder, "create_dot", dot)
+    assert_exact(problem_of([24, 40], 1, dim, p=0.1))
+    assert calls
 
 
 @pytest.mark.usefixtures("poisoned_buffers")
