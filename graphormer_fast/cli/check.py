@@ -15,12 +15,16 @@ from . import common
 # Graph sizes on both sides of every tile boundary, of the C++ and the Triton kernels.
 _SIZES = (1, 2, 15, 16, 17, 32, 33, 42, 43, 49, 64, 65, 150)
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_CPU_CASES = list(itertools.product(_DTYPES, [(8, 10), (32, 24), (3, 7), (2, 128)], [0.0, 0.1]))
+# Attention: the dtype, the heads and their dim, the dropout, and whether it has both factors.
+_CPU_CASES = [
+    *itertools.product(_DTYPES, [(8, 10), (32, 24), (3, 7), (1, 256)], [0.0, 0.1], [False]),
+    *itertools.product([torch.float32], [(8, 10), (1, 256)], [0.1], [True]),
+]
 # Triton compiles some five kernels for each case.
 _TRITON_CASES = [
-    (torch.float32, (8, 10), 0.0),
-    (torch.bfloat16, (32, 24), 0.1),
-    (torch.float16, (3, 16), 0.1),
+    (torch.float32, (8, 10), 0.0, False),
+    (torch.bfloat16, (32, 24), 0.1, False),
+    (torch.float16, (3, 16), 0.1, True),
 ]
 # A training step: autocast's dtype, whether there is a bias per pair, and the config.
 _STEP_CASES: list[tuple[torch.dtype, bool, dict[str, Any]]] = [
@@ -34,9 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _checks(device: torch.device, backend: str) -> Iterator[tuple[str, dict[str, float]]]:
-    for dtype, (heads, dim), p in _TRITON_CASES if backend == "triton" else _CPU_CASES:
-        problem = selfcheck.random_problem(_SIZES, heads, dim, dtype, device, p)
+    for dtype, (heads, dim), p, scaled in _TRITON_CASES if backend == "triton" else _CPU_CASES:
+        factors = selfcheck.FACTORS if scaled else ()
+        problem = selfcheck.random_problem(_SIZES, heads, dim, dtype, device, p, factors=factors)
         name = f"attention {str(dtype).removeprefix('torch.')}, {heads} x {dim}, dropout {p}"
+        name += ", factors" * scaled
         yield name, selfcheck.error_ratios(problem, backend, selfcheck.FP32_NOISE)
     for dtype, biased, fields in _STEP_CASES:
         name = f"training step {str(dtype).removeprefix('torch.')}, {fields['preset']}"
@@ -60,6 +66,6 @@ def run(args: argparse.Namespace) -> int:
         passed = all(math.isfinite(ratio) and ratio <= 1 for ratio in ratios.values())
         failures += not passed
         figures = "  ".join(f"{result} {ratio:.2f}" for result, ratio in ratios.items())
-        print(f"{'ok' if passed else 'MISMATCH':<10}{name:<42}{figures}", flush=True)
+        print(f"{'ok' if passed else 'MISMATCH':<10}{name:<50}{figures}", flush=True)
     print(f"{failures} checks failed" if failures else "all checks passed")
     return int(failures > 0)

@@ -47,6 +47,12 @@ def test_own_biases_and_features():
     assert made["ids"].sum() == 6**2 + 3**2 + 4**2
 
 
+def test_a_factor_per_relation():
+    made = recipe(["A factor"])
+    made["out"].square().sum().backward()
+    assert made["rates"].grad.all()
+
+
 def test_training_on_forces():
     spec = importlib.util.spec_from_file_location("forces", ROOT / "examples" / "forces.py")
     spec.loader.exec_module(example := importlib.util.module_from_spec(spec))
