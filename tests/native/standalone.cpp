@@ -71,7 +71,10 @@ void test_attention(Index n, Index heads, Index dim, double p, bool has_factors)
   Floats grad_a(table.size()), grad_c(table.size());
   std::fill_n(table.begin(), heads, -INFINITY);
   std::vector<std::uint16_t> ids(n * n);
-  for (Index pair = 0; pair < n * n; ++pair) ids[pair] = pair % n ? generator() % relations : 1;
+  // Each row sees two different relations, or the table's gradient could be zero in theory.
+  for (Index pair = 0; pair < n * n; ++pair) {
+    ids[pair] = pair % n < 2 ? 1 + pair % n : generator() % relations;
+  }
   gf::Attention problem{n,
                         heads,
                         dim,
