@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-_NO_KERNEL |= {"_unsafe_view", "promote_types"}
+_NO_KERNEL |= {"_lazy_clone", "_unsafe_view", "promote_types"}
 # Operators that take more than one kernel or memset on CUDA, at their worst. A reduction may clear
 # its counters first, an out-of-place update copies first, and a sort goes by radix.
 _KERNELS = {

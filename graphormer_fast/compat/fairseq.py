@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .._native import C
 from ..data.graphs import LABEL_FIELDS, NODE_LIMIT, Array, fields_of, first_field, read_graphs
+from ..data.spares import Capacities
 from ..dialects import DIALECTS, PADDING_SHIFT
 from .dense import (
     dense_graphs,
@@ -35,7 +36,7 @@ from .extras import (
     pad_nodes,
     split_floats,
 )
-from .sizes import Sizes
+from .sizes import with_capacity, with_sizes
 
 __all__ = ["collator", "preprocess_item"]
 
@@ -146,13 +147,16 @@ def collator(
     keep: Iterable[str] = (),
     attributes: bool = False,
     sizes: bool = False,
+    capacity: Capacities | None = None,
 ) -> dict[str, Any]:
     """The reference's batch. None and graphs over `max_node` are left out, with a warning.
 
     With `on_the_fly_processing` it takes raw graphs, which is faster than `preprocess_item` on
     each. `legacy` and `float_features` are as for that function. `keep` names further per-node
     fields, which are padded with zeros. `attributes=True` gives a batch for the v1.0 branch.
-    `sizes=True` adds the graphs' sizes, so that an accelerated model need not synchronize.
+    `sizes=True` numbers the distinct pairs, so that an accelerated model need not do so on the GPU.
+    A `capacity`, or the first of several that fits, does that too, and fixes all shapes but the
+    number of graphs.
     """
     check_float_features(float_features)
     if legacy and not on_the_fly_processing:
@@ -172,8 +176,10 @@ def collator(
         shift = PADDING_SHIFT if float_features == "offset" else 0
         batch["x"] = pad_nodes("x", members, [x + shift for x in stacked.floats])
     batch |= kept_fields(keep, members, batch)
-    if sizes:
-        batch["sizes"] = Sizes.of(batch)
+    if capacity is not None:
+        batch = with_capacity(batch, capacity, hops, {"idx", "y"}, -np.inf)
+    elif sizes:
+        batch = with_sizes(batch)
     return AttributeBatch(batch) if attributes else batch
 
 

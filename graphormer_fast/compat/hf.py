@@ -17,6 +17,7 @@ from ..data.graphs import (
     read_graphs,
     stack_labels,
 )
+from ..data.spares import Capacities
 from ..dialects import DIALECTS, PADDING_SHIFT
 from .dense import (
     dense_graphs,
@@ -28,7 +29,7 @@ from .dense import (
     stack_items,
 )
 from .extras import Member, kept_fields
-from .sizes import Sizes
+from .sizes import with_capacity, with_sizes
 
 __all__ = ["GraphormerDataCollator", "preprocess_item"]
 
@@ -78,13 +79,15 @@ class GraphormerDataCollator:
     """Pads preprocessed items, or with `on_the_fly_processing` raw graphs, which is faster.
 
     `multi_hop_max_dist` caps the hop axis. The model's own value leaves its results unchanged.
-    `keep` names further per-node fields, which are padded with zeros. `sizes=True` adds the graphs'
-    sizes, so that an accelerated model need not synchronize with the GPU.
+    `keep` names further per-node fields, which are padded with zeros. `sizes=True` numbers the
+    distinct pairs, so that an accelerated model need not do so on the GPU. A `capacity`, or the
+    first of several that fits, does that too, and fixes all shapes but the number of graphs.
     """
 
     # For a collator that was pickled without them.
     keep: Sequence[str] = ()
     sizes = False
+    capacity: Capacities | None = None
 
     def __init__(
         self,
@@ -95,18 +98,25 @@ class GraphormerDataCollator:
         node_limit: int = NODE_LIMIT,
         keep: Sequence[str] = (),
         sizes: bool = False,
+        capacity: Capacities | None = None,
     ) -> None:
         hop_limit(multi_hop_max_dist)
+        if capacity is not None and multi_hop_max_dist is None:
+            raise ValueError(
+                "a capacity fixes the hop axis, so pass the model's multi_hop_max_dist"
+            )
         self.spatial_pos_max = spatial_pos_max
         self.on_the_fly_processing = on_the_fly_processing
         self.multi_hop_max_dist = multi_hop_max_dist
         self.node_limit = node_limit
         self.keep = keep
         self.sizes = sizes
+        self.capacity = capacity
 
     def __call__(self, features: Sequence[Any]) -> dict[str, Any]:
         stack = self._from_graphs if self.on_the_fly_processing else self._from_items
-        arrays, labels = stack(features, hop_limit(self.multi_hop_max_dist))
+        hops = hop_limit(self.multi_hop_max_dist)
+        arrays, labels = stack(features, hops)
         mask_far_pairs(arrays, "hf", self.spatial_pos_max)
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
         batch = {
@@ -126,7 +136,9 @@ class GraphormerDataCollator:
             graphs = features.to_data_list() if hasattr(features, "to_data_list") else features
             members = list(map(Member, range(len(node_counts)), graphs, node_counts))
             batch |= kept_fields(self.keep, members, batch)
-        return batch | {"sizes": Sizes.of(batch)} if self.sizes else batch
+        if self.capacity is not None:
+            return with_capacity(batch, self.capacity, hops, {"labels"}, 0.0)
+        return with_sizes(batch) if self.sizes else batch
 
     def _from_items(self, items: Sequence[Any], hops: int) -> tuple[dict[str, Array], list[Any]]:
         fields = [item if isinstance(item, dict | Mapping) else vars(item) for item in items]

@@ -28,6 +28,18 @@ def intern_on_device(rows: Tensor, most: int | None = None) -> tuple[Tensor, Ten
     return ids.int(), order.new_zeros(most).scatter_(0, ranks, order)
 
 
+def check_ids(rows: Tensor, ids: Tensor, most: int) -> Tensor:
+    """A row of each of `most` ids that were made beforehand. It fails on the device, without
+    synchronizing, if two different rows share an id."""
+    places = torch.arange(len(ids), device=ids.device)
+    first = places.new_zeros(most).scatter_(0, ids.long(), places)
+    torch._assert_async(
+        rows.index_select(0, first).index_select(0, ids).eq(rows).all(),
+        "the batch's pairs were edited after collation; drop its relation_ids and sizes",
+    )
+    return first
+
+
 def intern(rows: Tensor, most: int | None = None) -> tuple[Tensor, Tensor]:
     """For [count, width] of int64: an int32 id per row that only equal rows share, and a row of
     each id."""
@@ -37,10 +49,14 @@ def intern(rows: Tensor, most: int | None = None) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(ids), torch.from_numpy(first)
 
 
-def one_number(x: Tensor, axes: int) -> Tensor:
-    """An int64 for each place on the first `axes` axes, equal only where all else is equal."""
+def as_keys(x: Tensor, axes: int) -> Tensor:
+    """Integers in place of all but the first `axes` axes, equal only where the values are equal.
+
+    The CPU makes one number of them, which is faster than copying them. A GPU would need a sort.
+    """
     if x.is_floating_point():
         x = x.detach().double().view(torch.int64)
-    rows = x.long().reshape(x.shape[:axes].numel(), -1)
-    found = rows if rows.shape[1] == 1 else intern(rows, most=rows.shape[0])[0].long()
-    return found.view(x.shape[:axes])
+    rows = x.reshape(x.shape[:axes].numel(), -1)
+    if rows.shape[1] > 1 and rows.is_cpu and has_values(rows):
+        rows = intern(rows.long())[0]
+    return rows.view(*x.shape[:axes], -1)

@@ -72,6 +72,10 @@ class Tokens:
         return padded
 
 
+_captured: set[Tokens] = set()
+"""Those that a CUDA graph reads in every replay, and so must outlive the cache."""
+
+
 @functools.lru_cache(16)
 @torch.inference_mode(False)
 def _all_tokens(graphs: int, length: int, device: torch.device) -> Tokens:
@@ -81,7 +85,10 @@ def _all_tokens(graphs: int, length: int, device: torch.device) -> Tokens:
 def all_tokens(graphs: int, length: int, device: torch.device) -> Tokens:
     """Drops nothing. It is cached, since a CUDA graph can replay no copy of a layout to the GPU."""
     is_fake = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-    return (Tokens if is_fake else _all_tokens)(graphs, length, device)
+    tokens = (Tokens if is_fake else _all_tokens)(graphs, length, device)
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        _captured.add(tokens)
+    return tokens
 
 
 def unpack(

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Node
 
@@ -16,7 +15,7 @@ from ..ops.chooser import Route
 from ..ops.description import hook_on
 from .arguments import NoGain, TreeSpec, Unsupported, flatten_call
 from .capture import Probe
-from .interning import intern, one_number
+from .interning import as_keys, check_ids, intern
 from .locality import pair_arrangement
 from .replacement import Replacement
 from .report import BIAS_TABLE, Status
@@ -86,39 +85,57 @@ class Tabulator:
                 raise NoGain("takes many floats per pair")
         return tables
 
-    def _relations(
-        self, inputs: Sequence[Any], tables: dict[int, Table], scope: Scope | None
-    ) -> tuple[Tensor, ...]:
-        """Each pair's id, and the graph, query and key of one pair for each id.
+    def _keys(self, inputs: Sequence[Any], tables: dict[int, Table]) -> Tensor:
+        """[graphs, queries, keys, columns] of int64: all that each pair's result depends on.
 
-        On a GPU it synchronizes once, to count the ids, unless the batch came with a bound.
+        With a VNode, the last column is the pair's place from the end in a graph of one node.
         """
         graphs, size, columns = inputs[0][0], inputs[0][1] - 1 + self.shift, []
         for at, axes, formula in self.read:
             part = inputs[at][(..., *map(slice, evaluate(formula, inputs[0])[3:]))]
-            column = (
-                tables[at].ids.long()
-                if at in tables
-                else one_number(part, 1 + count(axes, "tokens"))
-            )
-            if NODES in axes and self.shift:
-                column = F.pad(column, (1, 0, 1, 0))
-            columns.append(column if column.dim() == 3 else column[:, None, None])
-        if self.shift:  # the VNode's row and column
-            is_node = torch.arange(size, device=columns[0].device).clamp(max=1)
-            columns.append(2 * is_node[:, None] + is_node)
-        keys = torch.stack([x.expand(graphs, size, size) for x in columns], -1).flatten(0, 2)
-        most = scope.most_relations(inputs[at] for at, _, _ in self.read) if scope else None
-        ids, first = intern(keys, most)
-        return ids.view(-1, size, size), first // size**2, first // size % size, first % size
+            lead = 1 + count(axes, "tokens")
+            column = tables[at].ids[..., None] if at in tables else as_keys(part, lead)
+            columns.append(column if column.dim() == 4 else column[:, None, None])
+        widths = [x.shape[3] for x in columns]
+        keys = columns[0].new_zeros(
+            (graphs, size, size, sum(widths) + self.shift), dtype=torch.int64
+        )
+        *places, corner = keys.split([*widths, self.shift], 3)
+        for (_, axes, _), place, column in zip(self.read, places, columns, strict=True):
+            first = self.shift * (NODES in axes)
+            place[:, first:, first:].copy_(column)
+        if self.shift:
+            corner[:, 0].fill_(2)
+            corner[:, :, 0].add_(1)
+        return keys
+
+    def _relations(
+        self, keys: Tensor, inputs: Sequence[Any], scope: Scope | None
+    ) -> tuple[Tensor, Tensor]:
+        """Each pair's id, and one pair of each id. Both are flat.
+
+        On a GPU it synchronizes once, to count the ids, unless the batch came with a bound.
+        """
+        given = (inputs[at] for at, _, _ in self.read)
+        most, ids = scope.numbering(given) if scope else (None, None)
+        rows, size = keys.flatten(0, 2), keys.shape[1]
+        if most and ids is not None and not keys.is_cpu and ids.device == keys.device:
+            if (ids := ids[:, -size:, -size:]).shape == keys.shape[:3]:
+                ids = ids.flatten().int()
+                return ids, check_ids(rows, ids, most)
+        return intern(rows, most)
 
     def _table(self, inputs: Sequence[Any], tables: dict[int, Table], scope: Scope | None) -> Table:
         if len(self.read) == len(tables) == 1 and not self.shift:
             ((at, (row, ids)),) = tables.items()
             rows = {at: row}
         else:
-            ids, graph, query, key = self._relations(inputs, tables, scope)
-            among_nodes = graph, (query - self.shift).clamp(min=0), (key - self.shift).clamp(min=0)
+            keys = self._keys(inputs, tables)
+            (ids, first), size = self._relations(keys, inputs, scope), keys.shape[1]
+            ids, row = ids.view(keys.shape[:3]), first // size
+            graph, query, key = row // size, row % size, first % size
+            # The VNode's -1 picks the last node, on which its result does not depend.
+            among_nodes = graph, query - self.shift, key - self.shift
             rows = {}
             for at, axes, _ in self.read:
                 where = (
@@ -141,8 +158,8 @@ class Tabulator:
             )
         out = arrange(self.function(*singles)[0], *self.arrangement, singles[0]).flatten(0, 2)
         if self.shift:
-            corner = 2 * query.clamp(max=1) + key.clamp(max=1)
-            out = out.index_select(0, 4 * torch.arange(relations, device=out.device) + corner)
+            corner = keys.flatten(0, 2)[:, -1].index_select(0, first)
+            out = out.index_select(0, torch.arange(3, len(out), 4, device=out.device) - corner)
         return Table(out, ids)
 
     def test(self, probe: Probe, constants: list[Tensor], expected: Any) -> None:

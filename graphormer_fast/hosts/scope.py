@@ -51,10 +51,15 @@ class Scope:
     maps: list[weakref.ref[Any]] = field(default_factory=list)
     _tables: dict[Hashable, tuple[Table, Tensor, Any]] = field(default_factory=dict)
 
-    def most_relations(self, tensors: Iterable[Tensor]) -> int | None:
-        """The collator's bound on the distinct pairs, if these tensors are all its own."""
+    def numbering(self, tensors: Iterable[Tensor]) -> tuple[int | None, Tensor | None]:
+        """The collator's bound on the distinct pairs and its ids, if these tensors are all its own.
+
+        The batch may have been edited since, so both must be checked.
+        """
         own = [id(self.batch.get(name)) for name in PAIR_FIELDS]
-        return self.batch["sizes"].relations if all(id(x) in own for x in tensors) else None
+        if not all(id(x) in own for x in tensors):
+            return None, None
+        return self.batch["sizes"].relations, self.batch.get("relation_ids")
 
     def add_table(self, table: Table, dense: Tensor, pairs: Tensor, maker: Any) -> None:
         """The host gets `dense`, and `pairs` is its view as [graphs, queries, keys, features]."""

@@ -46,6 +46,11 @@ class Packing(NamedTuple):
     """Which of the hidden tokens are dropped."""
 
 
+def _sees_all(top: Tensor) -> Tensor:
+    """Whether a query with this highest score has only keys that a finite number masks."""
+    return (top <= MASKED) & (top > -math.inf)
+
+
 class PaddedScores:
     """The bias and masks of one call, which all layers that are given them share.
 
@@ -80,8 +85,8 @@ class PaddedScores:
                 heads_that_attend = heads_that_attend.take(self.ids.numpy())
             attends, by_all = heads_that_attend > 0, heads_that_attend > 1
         if not on_cpu or not by_all.any(-1).all():
-            sees_all = self._serve_keyless_queries(keyless_is_zero, is_filled)
-            attends = on_cpu and attends | sees_all.numpy()
+            top = self._serve_keyless_queries(keyless_is_zero, is_filled)
+            attends = on_cpu and attends | _sees_all(top).any(3).numpy()
         if self._factors:
             parts = [self._dense(), *(x.to(self.rows.dtype) for x in self._factors.values())]
             shape = *torch.broadcast_shapes(*(x.shape[:3] for x in parts)), heads
@@ -133,19 +138,19 @@ class PaddedScores:
     def _serve_keyless_queries(self, keyless_is_zero: bool, masks: list[Tensor]) -> Tensor:
         """A query whose keys are all masked gets NaN under -inf, and else attends to all of them.
 
-        Returns [graphs, queries, 1]: whether it does the latter.
+        Returns each query's highest score, [graphs, queries, 1, heads].
         """
         with torch.no_grad():
             top = self._dense().amax(2, keepdim=True)
-        is_empty, sees_all = top == -math.inf, (top <= MASKED) & (top > -math.inf)
         if not keyless_is_zero:
+            is_empty = top == -math.inf
             self._fill(is_empty if self.ids is None else is_empty.any(3, keepdim=True), math.nan)
-        is_low = (self.rows < LOWEST) & self.rows.isfinite()
+        is_low = (self.rows < LOWEST) & (self.rows > -math.inf)
         self.rows = torch.where(is_low, self.rows - self.rows.detach() + LOWEST, self.rows)
-        if masks and (not has_values(top) or sees_all.any()):
+        if masks and (not has_values(top) or _sees_all(top).any()):
             for mask in masks:
                 self._scale("score_factor", ~mask)
-        return sees_all.any(3)
+        return top
 
     def _find_repeats(self, attends: Any) -> None:
         """A token is hidden if no other attends to it. It repeats the graph's previous hidden
@@ -172,7 +177,11 @@ class PaddedScores:
         With `drops`, it drops each repeat whose rows in all of them repeat too.
         """
         repeats, states = self._repeats if drops else self._repeats[:0], None
-        if len(repeats) and self._latest and self._latest[0] == stamp(operands[0]):
+        if (
+            (len(repeats) or not self._on_cpu)
+            and self._latest
+            and self._latest[0] == stamp(operands[0])
+        ):
             _, repeats, states = self._latest
         for x in operands[states is not None :]:
             if len(repeats) and x.shape[1] > 1:
@@ -189,7 +198,8 @@ class PaddedScores:
 
     def note_output(self, padded: Tensor, packed: Tensor, packing: Packing) -> None:
         """If the next layer gets these states unchanged, it need not compare and pack them."""
-        if len(packing.repeats):
+        is_copy = not (self._on_cpu or padded.is_contiguous() or padded.requires_grad)
+        if len(packing.repeats) or is_copy:
             self._latest = stamp(padded), packing.repeats, packed.detach()
 
     def _pack(self, repeats: Any) -> Packing:

@@ -11,7 +11,7 @@ import torch
 
 from graphormer_fast import algos
 from graphormer_fast.compat import fairseq, hf
-from helpers import ROOT, adjacency_of, golden_graphs, random_graphs
+from helpers import ROOT, adjacency_of, golden_graphs, random_graphs, tiny_config
 
 SIZES = (5, 1, 9)
 
@@ -113,6 +113,12 @@ def run_snippets(heading, **names):
     for code in re.findall(r"```python\n(.*?)```", section, re.DOTALL):
         exec(code, names)
     return names
+
+
+def test_the_docs_snippet_for_a_capacity():
+    graphs = random_graphs(3, 5, 9, 2)
+    found = run_snippets("For an accelerated model on a GPU", graphs=graphs, config=tiny_config())
+    assert found["static"]["in_degree"].count_nonzero(1).tolist() == [9, 2]
 
 
 def test_the_docs_snippets_for_the_hosts():

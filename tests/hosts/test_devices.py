@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 import graphormer_fast as gf
 from graphormer_fast.compat import fairseq, hf
-from graphormer_fast.hosts import interning, pairs, program
+from graphormer_fast.hosts import interning
 from helpers import as_fairseq_encoder, assert_close, random_graphs, tiny_model, transformers_peer
 from launch_counter import count_launches
 
@@ -69,29 +70,86 @@ class Waits(TorchFunctionMode):
         return out
 
 
-@pytest.mark.parametrize("sizes, waits", [(False, 1), (True, 0)])
-def test_waits_for_the_device(monkeypatch, sizes, waits):
-    monkeypatch.setattr(pairs, "intern", interning.intern_on_device)
-    monkeypatch.setattr(interning, "intern", interning.intern_on_device)
-    (fast, original), batch = pair(), collate(sizes=sizes)
-    monkeypatch.setattr(program, "has_values", lambda _: False)  # as on a GPU
-    assert_same(fast, original, batch, lambda model, batch: model(**batch).hidden_states[-1])
+@pytest.fixture
+def on_a_gpu(monkeypatch):
+    """CPU tensors take the GPU's route through the hosts' code, and then the plain kernels."""
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+
+    def accelerate(original):
+        return gf.accelerate(copy.deepcopy(original), backend="reference")
+
+    return accelerate
+
+
+def states(model, batch):
+    return model(**batch).hidden_states[-1]
+
+
+@pytest.mark.parametrize(
+    "dropped, waits, sorts",
+    [((), 0, 0), (["relation_ids"], 0, 1), (["relation_ids", "sizes"], 1, 1)],
+)
+def test_waits_for_the_device(on_a_gpu, monkeypatch, dropped, waits, sorts):
+    """The batches that an earlier release stored have sizes, but no ids."""
+    original = pair()[1]
+    fast, batch = on_a_gpu(original), collate(sizes=True)
+    batch = {name: x for name, x in batch.items() if name not in dropped}
+    assert_same(fast, original, batch, states)
+    monkeypatch.setattr(interning, "intern_on_device", Mock(wraps=interning.intern_on_device))
     with Waits(batch) as counter:
         fast(**batch)
-    assert counter.count == waits
+    assert (counter.count, interning.intern_on_device.call_count) == (waits, sorts)
 
 
-def test_the_fairseq_collators_sizes(monkeypatch):
-    monkeypatch.setattr(pairs, "intern", interning.intern_on_device)
+def test_a_numbered_batch_may_be_reordered_and_split(on_a_gpu):
     original = as_fairseq_encoder(copy.deepcopy(pair()[1]))
-    fast = gf.accelerate(copy.deepcopy(original))
+    fast = on_a_gpu(original)
     batch = fairseq.collator(GRAPHS, 512, 5, 3, on_the_fly_processing=True, sizes=True)
     assert batch["sizes"].to("meta").nodes == (12, 1, 17, 7)
-    assert_close(fast(batch)[1], original(batch)[1])
-    flipped = {name: x.flip(0) if torch.is_tensor(x) else x for name, x in batch.items()}
-    assert_close(fast(flipped)[1], original(flipped)[1])
+    for graphs in ([0, 1, 2, 3], [3, 2, 1, 0], [2, 0]):
+        chosen = {name: x[graphs] if torch.is_tensor(x) else x for name, x in batch.items()}
+        assert_close(fast(chosen)[1], original(chosen)[1])
+    noisy = batch | {"attn_bias": torch.randn_like(batch["attn_bias"]), "relation_ids": None}
     with pytest.raises(RuntimeError, match="sizes miss some of its pairs"):
-        fast(batch | {"attn_bias": torch.randn_like(batch["attn_bias"])})
+        fast(noisy)
+
+
+@pytest.mark.parametrize("name", ["attn_bias", "spatial_pos", "input_edges", "relation_ids"])
+def test_an_edit_to_a_numbered_batch_takes_effect_or_raises(on_a_gpu, name):
+    original, generator, errors = pair()[1], torch.Generator().manual_seed(0), 0
+    fast = on_a_gpu(original)
+    for _ in range(12):
+        batch = collate(sizes=True)
+        values = batch[name].view(-1)
+        at = torch.randint(len(values), (), generator=generator)
+        values[at] = 2 if values[at] == 1 else 1
+        try:
+            assert_close(states(fast, batch), states(original, batch))
+        except RuntimeError as error:
+            assert "edited after collation" in str(error)
+            errors += 1
+    assert errors
+
+
+def test_the_cpu_numbers_an_edited_batch_anew():
+    batch = collate(sizes=True)
+    batch["attn_bias"].normal_()
+    assert_same(*pair(), batch, states)
+
+
+@torch.no_grad()
+def test_a_write_between_layers_reaches_the_next(on_a_gpu):
+    """The next layer would otherwise take the packed states from which these were copied."""
+
+    def triple(layer, inputs, out):
+        out[0].data[2] *= 3
+
+    models, batch = [on_a_gpu(pair()[1]), copy.deepcopy(pair()[1])], collate(sizes=True)
+    assert_close(*(states(model, batch) for model in models))
+    for model in models:
+        layer = model.encoder.graph_encoder.layers[0]
+        layer.register_forward_hook(triple)
+    assert_close(*(states(model, batch) for model in models))
 
 
 def test_rows_whose_hashes_collide_stay_apart():
