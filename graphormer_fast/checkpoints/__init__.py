@@ -4,10 +4,14 @@ CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 # Where a training run keeps its checkpoint.
 MODEL_FOLDER = "model"
+# In an ensemble's folder: the names of its members' folders.
+ENSEMBLE_FILE = "ensemble.json"
 
 # Our entry in config.json and in the weights' metadata.
 OWN_KEY = "graphormer_fast"
 FORMAT_VERSION = 1
+# The atomic numbers that `train` saw: an attribute of the model, and a field under OWN_KEY.
+ELEMENTS = "trained_elements"
 
 ATOM_TABLE = "encoder.graph_encoder.graph_node_feature.atom_encoder.weight"
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..config import GraphormerConfig
 from ..dialects import DIALECTS
-from . import ATOM_TABLE, without_wrappers
+from . import ATOM_TABLE, ELEMENTS, without_wrappers
 from .skeleton import skeleton
 from .sources import read_checkpoint
 
@@ -110,6 +110,7 @@ def load_model(
     if ATOM_TABLE not in weights:
         raise ValueError(f"{source} is not a Graphormer checkpoint: missing weight {ATOM_TABLE}")
     fields: dict[str, Any] = _structure(weights) | checkpoint.settings | _sizes(weights)
+    elements = fields.pop(ELEMENTS, None)
     overrides = {k: v for k, v in overrides.items() if (k, v) != ("dialect", None)}
     if new_head:
         fields |= dict.fromkeys(("problem_type", "target_mean", "target_std"))
@@ -135,6 +136,8 @@ def load_model(
     _check_keys(source, weights | {key: shapes[key] for key in head}, shapes)
 
     model = cls(config)
+    if elements:
+        setattr(model, ELEMENTS, elements)
     if any(value.dtype == torch.float64 for value in weights.values()):
         model.double()
     fresh = model.state_dict()

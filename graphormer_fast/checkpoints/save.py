@@ -14,7 +14,7 @@ from torch import Tensor
 from ..atomic import replacing_all
 from ..config import GraphormerConfig
 from ..dialects import DIALECTS
-from . import ATOM_TABLE, CONFIG_FILE, FORMAT_VERSION, OWN_KEY, WEIGHTS_FILE
+from . import ATOM_TABLE, CONFIG_FILE, ELEMENTS, FORMAT_VERSION, OWN_KEY, WEIGHTS_FILE
 from .edits import snapshot
 
 
@@ -42,13 +42,13 @@ def _convert(
     )
 
 
-def _config_text(config: GraphormerConfig) -> str:
+def _config_text(config: GraphormerConfig, more: dict[str, Any]) -> str:
     fields = dataclasses.asdict(config)
     digest = hashlib.sha256(json.dumps(fields).encode()).hexdigest()[:16]
     fields |= {
         "model_type": "graphormer",
         "architectures": ["GraphormerForGraphClassification"],
-        OWN_KEY: {"format": FORMAT_VERSION, "digest": digest},
+        OWN_KEY: {"format": FORMAT_VERSION, "digest": digest} | more,
     }
     return json.dumps(fields, indent=2) + "\n"
 
@@ -59,7 +59,7 @@ def save_model(model: Any, base: Any, folder: str | os.PathLike[str], dialect: s
     weights = {key: x.to("cpu", copy=True).contiguous() for key, x in weights.items()}
     if dialect not in (None, config.dialect):
         config = _convert(config, weights, str(dialect))
-    text = _config_text(config)
+    text = _config_text(config, {key: x for key, x in vars(model).items() if key == ELEMENTS})
     target = Path(folder)
     target.mkdir(parents=True, exist_ok=True)
     # The weights are renamed first and hold a copy of their config, so a process that is killed

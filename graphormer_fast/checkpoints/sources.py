@@ -14,7 +14,16 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ..config import OGB, GraphormerConfig
-from . import CONFIG_FILE, FORMAT_VERSION, MODEL_FOLDER, OWN_KEY, WEIGHTS_FILE, fairseq, trainer
+from . import (
+    CONFIG_FILE,
+    ELEMENTS,
+    FORMAT_VERSION,
+    MODEL_FOLDER,
+    OWN_KEY,
+    WEIGHTS_FILE,
+    fairseq,
+    trainer,
+)
 from .unpickle import load_inert, unwrap
 
 _PICKLED_WEIGHTS = "pytorch_model.bin"
@@ -31,7 +40,7 @@ _FIND_PATH_RULE = (
 class Checkpoint:
     weights: dict[str, Tensor]
     settings: dict[str, Any]
-    """Config fields. `dialect` is among them only if the files prove it."""
+    """Config fields and ELEMENTS. `dialect` is among them only if the files prove it."""
     dialect_question: str = ""
     """The error for a user who has to name the dialect, and did not."""
 
@@ -82,7 +91,8 @@ def _folder_weights(folder: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 def _settings(fields: dict[str, Any]) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(GraphormerConfig)]
-    return {name: fields[name] for name in names if name in fields}
+    stored = fields | fields.get(OWN_KEY, {})
+    return {name: stored[name] for name in (*names, ELEMENTS) if name in stored}
 
 
 def _read_state_dict(path: Path, weights: dict[str, Tensor]) -> Checkpoint:

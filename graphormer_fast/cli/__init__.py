@@ -1,6 +1,7 @@
 """The `graphormer-fast` command."""
 
 import argparse
+import gc
 import io
 import sys
 from collections.abc import Sequence
@@ -10,7 +11,14 @@ from .. import __version__
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0, 1 if a kernel gave a wrong result, or 2 for any other error."""
+    is_own_process = argv is None
+    if is_own_process:  # collecting among torch's million lasting objects would take a second
+        gc.disable()
     from . import bench, check, predict, train
+
+    if is_own_process:
+        gc.freeze()
+        gc.enable()
 
     parser = argparse.ArgumentParser("graphormer-fast", description="Graphormer, exact and fast.")
     parser.add_argument("--version", action="version", version=__version__)

@@ -24,7 +24,7 @@ from ..benchmark.stages import attention, model, preprocess
 from ..benchmark.timing import measure
 from ..benchmark.workloads import graph_files
 from ..config import PRESETS, GraphormerConfig
-from ..molecules.io.files import MoleculeFile, add_reader_flags, example_molecules
+from ..molecules.io.files import MoleculeFile, example_molecules
 from ..progress import Progress
 from . import common
 
@@ -77,7 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", type=Path, metavar="FILE", help="save the results")
     add("--plot", type=Path, metavar="FILE", help="draw the results")
     add("--compare", nargs=2, type=Path, metavar=("BEFORE", "AFTER"), help="compare two reports")
-    add_reader_flags(parser)
+    common.add_reader_flags(parser)
 
 
 def _check_flags(args: argparse.Namespace) -> None:
@@ -144,7 +144,8 @@ def _workloads(args: argparse.Namespace) -> list[workloads.Workload]:
     if args.file is None and importlib.util.find_spec("rdkit") is None:
         print("RDKit is not installed, so the molecules are synthetic", file=sys.stderr)
         return [workloads.synthetic(args.batch_size, args.batches, args.nodes)]
-    file = MoleculeFile.from_flags(args.file, args) if args.file else example_molecules()
+    reading = args.smiles_column, args.delimiter, args.encoding
+    file = MoleculeFile(args.file, *reading) if args.file else example_molecules()
     return [workloads.from_file(file, args.batch_size, args.batches, nodes=args.nodes)]
 
 

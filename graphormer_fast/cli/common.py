@@ -5,6 +5,7 @@ import importlib.metadata
 import os
 import platform
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,15 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=positive, help="default: torch's choice")
 
 
+def add_reader_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading the file (detected when left out)")
+    group.add_argument(
+        "--smiles-column", metavar="NAME", help="its name, or its number if there is no header"
+    )
+    group.add_argument("--delimiter", help="one character, or 'tab'")
+    group.add_argument("--encoding", help="for instance cp1251 or shift_jis")
+
+
 def set_up_device(args: argparse.Namespace) -> torch.device:
     if args.threads:
         torch.set_num_threads(args.threads)
@@ -63,10 +73,8 @@ def describe_machine(
 ) -> dict[str, Any]:
     versions = {"graphormer-fast": __version__, "python": platform.python_version()}
     for package in _PACKAGES:
-        try:
+        with suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            continue
     return {
         "device": str(device),
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),

@@ -9,7 +9,6 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from ..frozen.packing import PRECISIONS
-from ..molecules.io.files import add_reader_flags
 from ..molecules.io.text import COMPRESSIONS
 from ..molecules.io.writers import check_table_name
 from ..molecules.predict.predictor import Predictor
@@ -47,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=common.positive, default=64, help="the most molecules in one batch")
     add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster, such as tcp://node:8786")
     common.add_device_flags(parser)
-    add_reader_flags(parser)
+    common.add_reader_flags(parser)
 
 
 def _jobs(args: argparse.Namespace) -> list[Job]:

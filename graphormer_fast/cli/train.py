@@ -5,8 +5,8 @@ import dataclasses
 import json
 from typing import Any
 
-from ..molecules.io.files import add_reader_flags
 from ..molecules.train.options import AMOUNTS, CHOICES, COUNTS, TrainOptions
+from .common import add_reader_flags
 
 _GROUPS = {
     "the data": {

@@ -1,8 +1,10 @@
 """Molecules as graphs, with the 9 atom and 3 bond features of the Open Graph Benchmark."""
 
 import functools
+import itertools
 import re
 import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,15 @@ _COUNTS = re.compile(
     re.MULTILINE | re.IGNORECASE,
 )
 _ATOM_MAP = re.compile(r":\d+\]")
+# A SMILES within the limits, with no hydrogen atom, atomic number, dummy atom or extension.
+_PLAIN_SMILES = re.compile(rf"(?!.*(\[\d*[H#]|\*))[!-~]{{1,{2 * RING_LIMIT}}}")
+_PARSED_AT_ONCE = 64
 _MOST_REWRITES = 3
+# The values that OGB's features know. Any other gets the index after them.
+_CHIRALITIES = ("CHI_UNSPECIFIED", "CHI_TETRAHEDRAL_CW", "CHI_TETRAHEDRAL_CCW", "CHI_OTHER")
+_HYBRIDIZATIONS = ("SP", "SP2", "SP3", "SP3D", "SP3D2")
+_BOND_TYPES = ("SINGLE", "DOUBLE", "TRIPLE", "AROMATIC")
+_STEREOS = ("STEREONONE", "STEREOZ", "STEREOE", "STEREOCIS", "STEREOTRANS", "STEREOANY")
 # Together, these molecules use every optional field of RDKit's binary format that we read.
 _PROBES = ("F/C=C/[C@H]([O-])c1cc[nH]c1.[13CH2]", "N#CC1C[S@@](=O)C1.F[P-](F)(F)(F)(F)F.[Fe+6]")
 
@@ -38,85 +48,48 @@ def rdkit_chem() -> Any:
     return Chem
 
 
-@functools.cache
-def _vocabularies() -> tuple[list[dict[Any, int]], list[dict[Any, int]]]:
-    """Each column's known values. Any other value gets the index after them."""
-    chem = rdkit_chem()
-
-    def named(enum: Any, names: str) -> list[Any]:
-        return [getattr(enum, name) for name in names.split()]
-
-    chirality = "CHI_UNSPECIFIED CHI_TETRAHEDRAL_CW CHI_TETRAHEDRAL_CCW CHI_OTHER"
-    stereo = "STEREONONE STEREOZ STEREOE STEREOCIS STEREOTRANS STEREOANY"
-    atom = [
-        range(1, 119),  # atomic number
-        named(chem.ChiralType, chirality),
-        range(11),  # degree
-        range(-5, 6),  # formal charge
-        range(9),  # hydrogens
-        range(5),  # radical electrons
-        named(chem.HybridizationType, "SP SP2 SP3 SP3D SP3D2"),
-    ]
-    bond = [named(chem.BondType, "SINGLE DOUBLE TRIPLE AROMATIC"), named(chem.BondStereo, stereo)]
-    atom_columns, bond_columns = (
-        [{value: i for i, value in enumerate(column)} for column in columns]
-        for columns in (atom, bond)
-    )
-    return atom_columns, bond_columns
-
-
 def _from_getters(mol: Any) -> Graph:
     """The graph of any molecule, through RDKit's getters."""
-    nodes, edges = mol.GetNumAtoms(), mol.GetNumBonds()
-    if nodes == 0:
+    if mol.GetNumAtoms() == 0:
         raise ValueError("the molecule has no atoms")
-    chem = rdkit_chem()
-    a, b = chem.Atom, chem.Bond
-    atom_columns, (bond_types, bond_stereos) = _vocabularies()
-    # Calls into RDKit are the cost, so each column is one `map`, with no Python frame per atom.
-    atoms = list(map(mol.GetAtomWithIdx, range(nodes)))
-    getters = (
-        a.GetAtomicNum,
-        a.GetChiralTag,
-        a.GetTotalDegree,
-        a.GetFormalCharge,
-        a.GetTotalNumHs,
-        a.GetNumRadicalElectrons,
-        a.GetHybridization,
-    )
-    values: list[int] = []
-    for known, getter in zip(atom_columns, getters, strict=True):
-        values += map(known.get, map(getter, atoms), [len(known)] * nodes)
-    values += map(a.GetIsAromatic, atoms)
-    values += map(a.IsInRing, atoms)
-    node_feat = np.array(values, np.int64).reshape(9, nodes).T.copy()
+    atoms = [
+        [
+            _index(range(1, 119), atom.GetAtomicNum()),
+            _index(_CHIRALITIES, atom.GetChiralTag().name),
+            _index(range(11), atom.GetTotalDegree()),
+            _index(range(-5, 6), atom.GetFormalCharge()),
+            _index(range(9), atom.GetTotalNumHs()),
+            _index(range(5), atom.GetNumRadicalElectrons()),
+            _index(_HYBRIDIZATIONS, atom.GetHybridization().name),
+            atom.GetIsAromatic(),
+            atom.IsInRing(),
+        ]
+        for atom in map(mol.GetAtomWithIdx, range(mol.GetNumAtoms()))
+    ]
+    edges = []
+    for bond in map(mol.GetBondWithIdx, range(mol.GetNumBonds())):
+        if (stereo := bond.GetStereo().name) not in _STEREOS:
+            message = "OGB's features have no atropisomers, so that bond is read without its stereo"
+            warnings.warn(message, stacklevel=5)
+            stereo = "STEREONONE"
+        begin, end, kind = bond.GetBeginAtomIdx(), bond.GetEndAtomIdx(), bond.GetBondType().name
+        features = _index(_BOND_TYPES, kind), _STEREOS.index(stereo), bond.GetIsConjugated()
+        edges += [(begin, end, *features), (end, begin, *features)]
+    table = np.array(edges, np.int64).reshape(-1, 5)
+    return _graph(np.array(atoms, np.int64), table[:, :2].T.copy(), table[:, 2:].copy())
 
-    bonds = list(map(mol.GetBondWithIdx, range(edges)))
-    values = [*map(b.GetBeginAtomIdx, bonds), *map(b.GetEndAtomIdx, bonds)]
-    values += map(bond_types.get, map(b.GetBondType, bonds), [len(bond_types)] * edges)
-    stereos = list(map(b.GetStereo, bonds))
-    if not bond_stereos.keys() >= set(stereos):
-        message = "OGB's features have no atropisomers, so that bond is read without its stereo"
-        warnings.warn(message, stacklevel=5)
-    values += map(bond_stereos.get, stereos, [0] * edges)
-    values += map(b.GetIsConjugated, bonds)
-    # Each bond is two consecutive edges, the second reversed.
-    columns = np.array(values, np.int64).reshape(5, edges).repeat(2, axis=1)
-    edge_index = columns[:2].copy()
-    edge_index[:, 1::2] = columns[1::-1, 1::2]
-    return {
-        "num_nodes": nodes,
-        "edge_index": edge_index,
-        "node_feat": node_feat,
-        "edge_feat": columns[2:].T.copy(),
-    }
+
+def _index(known: Sequence[Any], value: Any) -> int:
+    return known.index(value) if value in known else len(known)
 
 
 def _from_binary(mol: Any) -> Graph | None:
     """The same graph, faster, from RDKit's binary format. None with queries, maps or labels."""
-    if (arrays := C.read_molecule(mol.ToBinary())) is None:
-        return None
-    node_feat, edge_index, edge_feat = arrays
+    arrays = C.read_molecule(mol.ToBinary())
+    return None if arrays is None else _graph(*arrays)
+
+
+def _graph(node_feat: Any, edge_index: Any, edge_feat: Any) -> Graph:
     return {
         "num_nodes": len(node_feat),
         "edge_index": edge_index,
@@ -167,9 +140,9 @@ def in_canonical_order(mol: Any, spelling: str = "") -> Any:
 
 def to_graph(mol: Any, canonical: bool, spelling: str = "") -> Graph:
     """`from_mol` without its checks, for a molecule from `parse_smiles` or `parse_mol_block`."""
-    graph = _features(mol)  # always, since the canonical form would hide what this warns of
-    if canonical and (ordered := in_canonical_order(mol, spelling)) is not mol:
-        graph = _features(ordered)
+    if canonical and (not spelling or " " in spelling):
+        _features(mol)  # warns of atropisomers, which a plain SMILES, canonical or not, cannot show
+    graph = _features(in_canonical_order(mol, spelling) if canonical else mol)
     return graph | {KEY: featurization_name(OGB, canonical)}
 
 
@@ -205,8 +178,7 @@ def _has_added_hydrogens(mol: Any) -> bool:
 def _is_kekulized(mol: Any, graph: Graph) -> bool:
     """Whether it has no aromatic bond, although RDKit's parsers would have given it some."""
     chem = rdkit_chem()
-    aromatic = _vocabularies()[1][0][chem.BondType.AROMATIC]
-    if aromatic in graph["edge_feat"][:, 0]:
+    if _BOND_TYPES.index("AROMATIC") in graph["edge_feat"][:, 0]:
         return False
     chem.SetAromaticity(copy := chem.Mol(mol))
     return any(atom.GetIsAromatic() for atom in copy.GetAtoms())
@@ -233,7 +205,10 @@ def _parse(reader: Any, text: str, kind: str) -> Any:
         if (mol := reader(text)) is not None:
             return mol
         unchecked = reader(text, sanitize=False)
-        problems = [] if unchecked is None else chem.DetectChemistryProblems(unchecked)
+        try:
+            problems = [] if unchecked is None else chem.DetectChemistryProblems(unchecked)
+        except RuntimeError:  # as for an atomic number that no element has
+            problems = []
     reason = problems[0].Message() if problems else "syntax error"
     raise ValueError(f"invalid {kind}: {reason}")
 
@@ -245,6 +220,21 @@ def parse_smiles(smiles: str) -> Any:
         bare, bracketed = _BRACKETED.subn("", smiles.strip().partition(" ")[0].partition("\t")[0])
         _check_size(bracketed + len(_BARE_ATOM.findall(bare)), len(_RING_MARK.findall(bare)) // 2)
     return _parse(rdkit_chem().MolFromSmiles, smiles, "SMILES")
+
+
+def parse_plain_smiles(texts: Iterable[str]) -> Iterator[Any]:
+    """For each text, what `parse_smiles` gives, or None if it has to be left to that function.
+
+    Taking each of RDKit's steps for many molecules before the next one is faster.
+    """
+    chem, rest = rdkit_chem(), iter(texts)
+    while some := list(itertools.islice(rest, _PARSED_AT_ONCE)):
+        with chem.rdBase.BlockLogs():
+            raw = [_PLAIN_SMILES.fullmatch(x) and chem.MolFromSmiles(x, False) for x in some]
+            mols = [x if x and not chem.SanitizeMol(x, catchErrors=True) else None for x in raw]
+            for mol in filter(None, mols):
+                chem.AssignStereochemistry(mol, cleanIt=True)
+        yield from mols
 
 
 def parse_mol_block(block: str) -> Any:

@@ -10,12 +10,11 @@ import pytest
 from graphormer_fast.molecules.io.files import MoleculeFile
 from graphormer_fast.molecules.train.labels import read_number
 from graphormer_fast.molecules.train.options import TrainOptions
-from graphormer_fast.molecules.train.store import GraphStore
 
 Chem = pytest.importorskip("rdkit.Chem")
 pytest.importorskip("sklearn")
 
-from graphormer_fast.molecules.train.dataset import load_dataset  # noqa: E402
+from graphormer_fast.molecules.train.dataset import GraphStore, load_dataset  # noqa: E402
 
 CHAINS = ["C" * (1 + i) for i in range(24)]
 

@@ -296,6 +296,13 @@ def test_parquet_in_and_out_keeps_types_and_text(model, tmp_path):
     assert bad["prediction"] is None and "invalid SMILES" in bad["error"]
 
 
+def test_a_carriage_return_in_a_cell_does_not_split_its_row(predict, tmp_path):
+    pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(pa.table({"note": ["a\rb"], "smiles": ["CCO"]}), tmp_path / "made")
+    (row,) = predict((tmp_path / "made").read_bytes(), "in.parquet")
+    assert (row["note"], row["smiles"]) == ("a\rb", "CCO")
+
+
 def test_a_checkpoint_for_other_features_is_refused(predict, tmp_path, capsys):
     tiny_model(feature_set="pyg:zinc").save_pretrained(tmp_path / "m")
     assert predict(CLEAN, "in.csv", "--model", tmp_path / "m", status=2) is None
@@ -326,5 +333,6 @@ def test_a_predictor_takes_smiles_and_molecules_and_pickles(canonical):
     assert np.isnan(found["prediction"]).tolist() == [False] * 4 + [True] * 3
     assert list(map(bool, found["error"])) == [False] * 4 + [True] * 3
     assert predictor([])["prediction"].shape == (0,)
-    with pytest.raises(TypeError, match="list of molecules"):
-        predictor("CCO")
+    for wrong in ("CCO", {"smiles": ["CCO"]}):
+        with pytest.raises(TypeError, match="list of molecules"):
+            predictor(wrong)

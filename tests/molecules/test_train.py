@@ -297,6 +297,28 @@ def test_an_ensemble_shares_one_split_and_writes_every_row(train):
     assert "Choose another" in train("--targets y --output both", status=2)
 
 
+def test_a_given_split_is_also_scored_without_its_repeats(train):
+    smiles = [*("C" * n for n in range(1, 13)), "C(C)C", "C(C)CCCCCCCCCC", "CO", "CCO", "CN"]
+    write(smiles=smiles, y=range(17), split=["train"] * 10 + ["valid"] * 2 + ["test"] * 4 + [""])
+    assert "2 test rows repeat" in train("--targets y --split-column split")
+    scores = json.loads(Path("runs/example/scores.json").read_text())["y"]
+    rows = list(csv.DictReader(Path("runs/example/predictions.csv").read_text().splitlines()))
+    errors = [abs(float(row["y"]) - float(row["input_y"])) for row in rows[12:16]]
+    assert scores["MAE"] == pytest.approx(np.mean(errors), abs=1e-4)
+    assert scores["MAE without repeats"] == pytest.approx(np.mean(errors[2:]), abs=1e-4)
+    assert (rows[-1]["split"], rows[-1]["warning"]) == ("", "training saw no N") and rows[-1]["y"]
+
+
+def test_the_elements_that_training_saw_stay_with_the_model(train):
+    train("--targets mass --output first")
+    loaded = gf.Graphormer.from_pretrained("first")
+    assert gf.Predictor(loaded)(["NO"])["warning"].tolist() == ["training saw no N"]
+    loaded.save_pretrained("copy")
+    write(smiles=[s.replace("O", "N") for s in SMILES], mass=MASSES.tolist())
+    train("--targets mass --init copy --output second")
+    assert gf.Predictor("second")(["NO", "S"])["warning"].tolist() == ["", "training saw no S"]
+
+
 def test_from_python_with_labels_that_fp32_cannot_tell_apart():
     frame = pytest.importorskip("pandas").DataFrame({"mol": map(Chem.MolFromSmiles, SMILES)})
     frame["y"], frame["split"] = [1e12 + len(s) for s in SMILES], SPLITS

@@ -1,9 +1,9 @@
 """Opens a table of molecules with the reader for its format."""
 
-import argparse
 import itertools
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,35 +11,27 @@ from ..chem import rdkit_chem
 from .header import (
     DELIMITERS,
     SEARCHED_LINES,
+    Header,
     find_header,
     find_molecules,
     molecule_columns,
     split_cells,
 )
-from .row import Row
+from .row import Reader, Row
 from .sdf import SdfReader
-from .smi import SmiReader, split_smiles_and_name
-from .table import TableReader
+from .smi import smi_rows, split_smiles_and_name
+from .table import table_rows
 from .text import Lines, format_suffix
-from .typed import ColumnsReader, ParquetReader, WorkbookReader
+from .typed import open_columns, open_parquet, open_workbook
 
 SDF_SUFFIXES = (".sdf", ".sd", ".mol")
 SMI_SUFFIXES = (".smi", ".smiles", ".cxsmi", ".cxsmiles", ".ism", ".can")
 # By a file's first four bytes.
-_BINARY_READERS = {b"PAR1": ParquetReader, b"PK\x03\x04": WorkbookReader}
+_BINARY_READERS = {b"PAR1": open_parquet, b"PK\x03\x04": open_workbook}
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
 
 
-def add_reader_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("reading the file (detected when left out)")
-    group.add_argument(
-        "--smiles-column", metavar="NAME", help="its name, or its number if there is no header"
-    )
-    group.add_argument("--delimiter", help="one character, or 'tab'")
-    group.add_argument("--encoding", help="for instance cp1251 or shift_jis")
-
-
-def _text_reader(source: Lines, column: str | None, delimiter: str | None) -> Any:
+def _text_reader(source: Lines, column: str | None, delimiter: str | None) -> Reader | SdfReader:
     head = list(itertools.islice(source, SEARCHED_LINES))
     if not any(line.strip() for line in itertools.chain(head, source)):
         raise ValueError("the file is empty")
@@ -52,12 +44,12 @@ def _text_reader(source: Lines, column: str | None, delimiter: str | None) -> An
     if header is None and is_smi and not column:
         starts_with_smiles = 0 in molecule_columns(list(map(split_smiles_and_name, head)))
         if starts_with_smiles or not any(map(molecule_columns, tables.values())):
-            return SmiReader(source)
+            header = Header(0, " ", ["smiles", "name"], 0)
     header = header or find_molecules(tables, column)
-    if header.delimiter == " ":
-        unnamed = ["name"] if len(header.columns) == 1 and header.lines else []
-        return SmiReader(source, header.columns + unnamed, header.smiles, header.lines)
-    return TableReader(source, header)
+    if header.delimiter != " ":
+        return Reader(header.columns, lambda: table_rows(source, header), header.delimiter)
+    columns = header.columns + (["name"] if len(header.columns) == 1 and header.lines else [])
+    return Reader(columns, lambda: smi_rows(source, columns, header.smiles, header.lines))
 
 
 class MoleculeFile:
@@ -78,19 +70,13 @@ class MoleculeFile:
             raise TypeError(f"expected a path, DataFrame or dict, not {type(source).__name__}")
         self.path = Path(source if is_path else "the table")
         self._lines = Lines(self.path, encoding)
-        try:
-            self._reader = (
-                self._open(smiles_column, delimiter)
-                if is_path
-                else ColumnsReader(source, smiles_column)
-            )
-        except ValueError as error:
-            raise self._named(error) from None
-        self.delimiter = self._reader.header.delimiter if hasattr(self._reader, "header") else None
-        self.types: list[Any] = getattr(self._reader, "types", [])
-        """The Arrow types of a Parquet file's columns, with None for text."""
+        with self._naming_errors():
+            self._reader = self._open(source, smiles_column, delimiter)
+        self.delimiter, self.types = self._reader.delimiter, self._reader.types
 
-    def _open(self, column: str | None, delimiter: str | None) -> Any:
+    def _open(self, source: Any, column: str | None, delimiter: str | None) -> Reader | SdfReader:
+        if hasattr(source, "items"):
+            return open_columns(source, column)
         if self.path.exists() and not self.path.is_file():
             raise ValueError("it is not a regular file")
         with self.path.open("rb") as file:
@@ -100,33 +86,29 @@ class MoleculeFile:
         if start == b"PAR1" and format_suffix(self.path) in (".csv", ".tsv", *SMI_SUFFIXES):
             start = b""  # a column may be named after that receptor
         if start in _BINARY_READERS:
-            return _BINARY_READERS[start](self.path, column)
+            return _BINARY_READERS[start](self._lines, column)
         return _text_reader(self._lines, column, delimiter)
 
-    def _named(self, error: ValueError) -> ValueError:
-        return ValueError(f"{self.path}: {error}")
-
-    @classmethod
-    def from_flags(cls, path: str | os.PathLike[str], flags: argparse.Namespace) -> "MoleculeFile":
-        return cls(path, flags.smiles_column, flags.delimiter, flags.encoding)
+    @contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise ValueError(f"{self.path}: {error}") from None
 
     @property
     def columns(self) -> list[str]:
         """For an SDF this reads the whole file, unless it has been iterated to its end."""
-        try:
+        with self._naming_errors():
             return list(self._reader.columns)
-        except ValueError as error:
-            raise self._named(error) from None
 
     @property
     def fraction_read(self) -> float:
-        return getattr(self._reader, "fraction_read", self._lines.fraction_read)
+        return self._lines.fraction_read
 
     def __iter__(self) -> Iterator[Row]:
-        try:
-            yield from self._reader
-        except ValueError as error:
-            raise self._named(error) from None
+        with self._naming_errors():
+            yield from self._reader.rows()
 
     def column(self, name: str) -> int:
         """The index of the column with this name, in any letter case."""

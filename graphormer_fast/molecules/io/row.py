@@ -1,8 +1,9 @@
-"""What every reader yields."""
+"""What a reader is, and the rows that it yields."""
 
 import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..chem import Graph, parse_mol_block, parse_smiles, to_graph
 from .text import TOO_LONG
@@ -49,6 +50,15 @@ class Row:
 
     def graph(self, canonical: bool = False) -> Graph:
         return to_graph(self.mol(), canonical, self.molecule)
+
+
+class Reader(NamedTuple):
+    columns: list[str]
+    rows: Callable[[], Iterator[Row]]
+    """Reads from the start each time it is called."""
+    delimiter: str | None = None
+    types: Sequence[Any] = ()
+    """For a Parquet file: each column's Arrow type, if Arrow can cast it to text and back."""
 
 
 def is_molecule(cells: list[str], index: int) -> bool:

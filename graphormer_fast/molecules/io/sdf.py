@@ -16,11 +16,13 @@ _FIELD_HEADER = re.compile(r">[^<]*<(.*)>.*|>\s*(DT\d+)\b.*")
 
 
 class SdfReader:
-    """The columns are the title and every field that any record has.
+    """A `Reader` whose columns are the title and every field that any record has.
 
     They are known only once the whole file has been read. A row that is read before then lacks
     the cells of the fields that first appear after it.
     """
+
+    delimiter, types = None, ()
 
     def __init__(self, source: Lines) -> None:
         self._source = source
@@ -30,12 +32,12 @@ class SdfReader:
     @property
     def columns(self) -> list[str]:
         if not self._has_all_fields:
-            for _ in self:
+            for _ in self.rows():
                 pass
         free = (name for n in itertools.count(2) if (name := f"title_{n}") not in self._fields)
         return ["title", *(next(free) if name == "title" else name for name in self._fields)]
 
-    def __iter__(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[Row]:
         for number, record, problem in self._records():
             counts = next((i for i, line in enumerate(record) if _COUNTS_LINE.match(line)), 3)
             header, body = _three_lines(record[:counts]), record[counts:]

@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 from .row import EXTENSION, Row
 from .text import TOO_LONG, Lines
@@ -31,22 +30,14 @@ def split_smiles_and_name(line: str) -> list[str]:
     return list(map(_unquote, parts.groups())) if parts else split_words(line)
 
 
-@dataclass
-class SmiReader:
-    source: Lines
-    columns: list[str] = field(default_factory=lambda: ["smiles", "name"])
-    smiles: int = 0
-    """The index of the SMILES column."""
-    skipped: int = 0
-    """The number of lines before the first row."""
-
-    def __iter__(self) -> Iterator[Row]:
-        # With more columns, nothing would tell which of them a name's spaces belong to.
-        name_takes_the_rest = len(self.columns) == 2 and self.smiles == 0
-        for number, line in itertools.islice(enumerate(self.source, 1), self.skipped, None):
-            line = line.strip()
-            if not line.strip(",;") or line.startswith("#"):
-                continue
-            split = split_smiles_and_name if name_takes_the_rest else split_words
-            cells = [line] if line == TOO_LONG else split(line)
-            yield Row.of_table(number, cells, len(self.columns), self.smiles)
+def smi_rows(source: Lines, columns: list[str], smiles: int, skipped: int) -> Iterator[Row]:
+    """`smiles` is the index of the SMILES column, and `skipped` counts the lines above the rows."""
+    # With more columns, nothing would tell which of them a name's spaces belong to.
+    name_takes_the_rest = len(columns) == 2 and smiles == 0
+    for number, line in itertools.islice(enumerate(source, 1), skipped, None):
+        line = line.strip()
+        if not line.strip(",;") or line.startswith("#"):
+            continue
+        split = split_smiles_and_name if name_takes_the_rest else split_words
+        cells = [line] if line == TOO_LONG else split(line)
+        yield Row.of_table(number, cells, len(columns), smiles)

@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -91,7 +92,9 @@ def _write_text(
     last, delimiter = path.suffix.lower(), "\t" if format_suffix(path) == ".tsv" else ","
     compression = last[1:] if last in COMPRESSIONS else None
     with xopen(path, "wt", threads=0, newline="", format=compression) as file:
-        writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
+        # Before Python 3.13, a cell with a "\r" is quoted only if the lines end with one too.
+        lines: Any = SimpleNamespace(write=lambda line: file.write(line[:-2] + "\n"))
+        writer = csv.writer(lines, delimiter=delimiter, lineterminator="\r\n")
         writer.writerow([defuse(name, delimiter) for name in names])
         for rows, values in blocks:
             texts = [

@@ -1,7 +1,10 @@
 """Turns the raw outputs of one model or several into named columns."""
 
+import copy
+import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,11 +12,22 @@ from torch import Tensor
 
 from ...config import GraphormerConfig
 from ...data.graphs import Array
+from ...model import Graphormer
 from ..io.writers import renamed
 
 # Models whose outputs are averaged must agree on these, where they state them.
 _MEANING = ("num_classes", "problem_type", "target_names", "class_names")
 _DIGITS = 8
+
+
+def with_scale(model: Graphormer, mean: Any, std: Any) -> Graphormer:
+    """A copy of the model with another `target_mean` and `target_std`."""
+    scaled = copy.deepcopy(model)
+    config = dataclasses.replace(model.config, target_mean=mean, target_std=std)
+    for module in scaled.modules():
+        if vars(module).get("config") == model.config:
+            vars(module)["config"] = config
+    return scaled
 
 
 def decode(outputs: Tensor, config: GraphormerConfig) -> Array:

@@ -4,26 +4,33 @@ import copy
 import functools
 import hashlib
 import itertools
+import json
+import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ...batch import GraphBatch
+from ...checkpoints import ELEMENTS, ENSEMBLE_FILE
 from ...data.collation import collate
 from ...data.graphs import Array
+from ...featurization import check_ogb
 from ...frozen.freezing import freeze
 from ...frozen.packing import PRECISIONS
+from ...model import Graphormer
 from ..batching import autocast, cut_batches, open_device
-from ..chem import Graph, from_mol, rdkit_chem, to_graph
+from ..chem import Graph, from_mol, parse_plain_smiles, rdkit_chem, to_graph
 from ..io.row import Row
 from ..io.typed import to_text
-from .models import Source, load_members, with_scale
-from .outputs import OutputColumns, check_alike, decode
+from .outputs import OutputColumns, check_alike, decode, with_scale
 
 _MOLECULES_AT_ONCE = 1024
+
+Source = Graphormer | str | os.PathLike[str]
 
 
 class Prepared(NamedTuple):
@@ -70,16 +77,15 @@ class Predictor:
         choices = PRECISIONS if self.device.type == "cpu" else ("fp32", "bf16")
         if precision not in choices:
             raise ValueError(f"--precision on {self.device} is one of {choices}, not {precision!r}")
-        sources: Any = model if isinstance(model, list | tuple) else [model]
-        members = [member for source in sources for member in load_members(source, dialect)]
-        if not members:
+        if not (members := list(_load(model, dialect))):
             raise ValueError("the list of models is empty")
+        names, models = zip(*members, strict=True)
         self.precision, self.batch_size = precision, batch_size
-        self.configs = [member.model.config for member in members]
-        check_alike([member.name for member in members], self.configs)
+        self.configs = [one.config for one in models]
+        check_alike(names, self.configs)
         # `decode` applies the targets' scale instead, in fp64.
-        self._models = [with_scale(member.model, None, None).cpu().eval() for member in members]
-        known = [member.elements for member in members if member.elements is not None]
+        self._models = [with_scale(one, None, None).cpu().eval() for one in models]
+        known = [frozenset(getattr(one, ELEMENTS)) for one in models if hasattr(one, ELEMENTS)]
         self._elements = frozenset.intersection(*known) if known else None
         self._notes = ["warning", "error"] if known else ["error"]
         self.columns = OutputColumns(self.configs, self._notes)
@@ -89,7 +95,7 @@ class Predictor:
 
         A molecule that fails has NaN for its numbers, and the reason under "error".
         """
-        if isinstance(molecules, str | bytes) or hasattr(molecules, "columns"):
+        if isinstance(molecules, str | bytes | dict) or hasattr(molecules, "columns"):
             raise TypeError(f"expected a list of molecules, not a {type(molecules).__name__}")
         mol_type = rdkit_chem().Mol
         items = (
@@ -119,15 +125,18 @@ class Predictor:
         prepared = Prepared([""] * len(molecules), [""] * len(molecules), [])
         orders = {config.canonical for config in self.configs}
         graphs: dict[int, dict[bool, Graph]] = {}
+        parsed = parse_plain_smiles(
+            x.molecule if isinstance(x, Row) and not x.problem else "" for x in molecules
+        )
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for i, molecule in enumerate(molecules):
                 try:
-                    graphs[i] = _graphs(molecule, orders)
+                    graphs[i] = _graphs(molecule, next(parsed), orders)
                 except ValueError as error:
                     prepared.errors[i] = str(error)
                 else:
-                    unseen = unseen_elements(graphs[i][max(orders)], self._elements)
+                    unseen = _unseen_elements(graphs[i][max(orders)], self._elements)
                     texts = filter(None, [unseen, *(str(warning.message) for warning in caught)])
                     prepared.warnings[i] = "; ".join(dict.fromkeys(texts))
                 caught.clear()
@@ -163,7 +172,7 @@ class Predictor:
             outputs = model.head(vnodes).cpu().nan_to_num(torch.nan, torch.nan, torch.nan)
             values[index, done] = decode(outputs, self.configs[index])
             states[index][done] = vnodes[:, : widths[index]].cpu().numpy()
-        failed = np.isnan(values).any((0, 2))
+        failed: Any = np.isnan(values).any((0, 2))
         errors = [
             error or "the model's output is NaN or infinite" * is_nan
             for error, is_nan in zip(prepared.errors, failed.tolist(), strict=True)
@@ -196,6 +205,24 @@ class Predictor:
         return {name: value for name, value in vars(self).items() if name not in cached}
 
 
+def _load(source: Any, dialect: str | None) -> Iterator[tuple[str, Graphormer]]:
+    """Each model that `source` stands for, with a name for error messages."""
+    if isinstance(source, list | tuple):
+        for one in source:
+            yield from _load(one, dialect)
+    elif isinstance(source, Graphormer):
+        check_ogb(source.config)
+        yield "a given model", source
+    elif not isinstance(source, str | os.PathLike):
+        raise TypeError(f"expected a Graphormer or a path, not {type(source).__name__}")
+    elif (listing := Path(source, ENSEMBLE_FILE).expanduser()).is_file():
+        yield from _load([listing.parent / x for x in json.loads(listing.read_bytes())], dialect)
+    else:
+        model = Graphormer.from_pretrained(source, dialect=dialect)
+        check_ogb(model.config, source)
+        yield str(source), model
+
+
 def weights_digest(models: Iterable[torch.nn.Module], more: str = "") -> str:
     digest = hashlib.sha256(more.encode())
     for model in models:
@@ -209,7 +236,7 @@ def atomic_numbers(graph: Graph) -> set[int]:
     return {feature + 1 for feature in set(graph["node_feat"][:, 0].tolist())}
 
 
-def unseen_elements(graph: Graph, seen: frozenset[int] | None) -> str:
+def _unseen_elements(graph: Graph, seen: frozenset[int] | None) -> str:
     """A warning if the molecule has elements that are not among `seen`, and otherwise ""."""
     if seen is None or not (unseen := atomic_numbers(graph) - seen):
         return ""
@@ -218,10 +245,10 @@ def unseen_elements(graph: Graph, seen: frozenset[int] | None) -> str:
     return f"training saw no {', '.join(symbols)}"
 
 
-def _graphs(molecule: Any, orders: set[bool]) -> dict[bool, Graph]:
-    """The molecule's graph for each value of `canonical` in `orders`."""
+def _graphs(molecule: Any, parsed: Any, orders: set[bool]) -> dict[bool, Graph]:
+    """The molecule's graph for each value of `canonical` in `orders`. `parsed` may be None."""
     if isinstance(molecule, Row):
-        mol = molecule.mol()
+        mol = parsed or molecule.mol()
         return {order: to_graph(mol, order, molecule.molecule) for order in orders}
     # As in a parsed SMILES, hydrogens are not nodes. This also sanitizes a copy.
     mol = rdkit_chem().RemoveHs(molecule)

@@ -18,7 +18,7 @@ from ..io.files import MoleculeFile
 from ..io.writers import write_embeddings, write_table
 from .chunks import Chunk, cut_chunks, load_chunk, save_chunk
 from .predictor import Predictions, Predictor
-from .workers import Cluster, Workers, cluster_workers, local_workers
+from .workers import Workers, cluster_workers, local_workers
 
 MOST_LISTED = 10
 # Inputs below this many bytes are done before other processes would have helped.
@@ -84,8 +84,8 @@ def screen(
     local = local_workers(predictor, 1 if is_small else torch.get_num_threads())
     all_succeeded = True
     with cluster_workers(predictor, scheduler) if scheduler else local as workers:
-        if isinstance(workers, Cluster) and len(jobs) > 1:
-            futures = [workers.start(functools.partial(_run_alone, job)) for job in jobs]
+        if scheduler and workers.submit and len(jobs) > 1:
+            futures = [workers.submit(functools.partial(_run_alone, job)) for job in jobs]
             outcomes = (future.result() for future in futures)
         else:
             outcomes = (_run(job, workers, Progress()) for job in jobs)
@@ -153,8 +153,8 @@ def _predict_chunks(
     for chunk in cut_chunks(file, predictor.configs, f"{predictor.fingerprint} {with_states}"):
         names.append(chunk.name)
         is_new = chunk.name not in finished
-        pending.append((chunk, workers.submit(chunk.rows, with_states) if is_new else None))
-        backlog = workers.backlog()
+        pending.append((chunk, workers.start(chunk.rows, with_states) if is_new else None))
+        backlog = 2 * workers.count()  # keeps all workers busy
         while len(pending) > backlog:
             finish_oldest()
     while pending:

@@ -19,9 +19,45 @@ from ..predict.predictor import atomic_numbers
 from .labels import decimal_mark, is_missing
 from .options import TrainOptions
 from .splits import SPLITS, TRAIN, assign_splits, molecule_key, read_split, scaffold_key
-from .store import GraphStore
 from .targets import TargetColumn, pose_task
 from .tasks import Task
+
+
+class GraphStore:
+    """A list of molecules' graphs, with one byte per feature and two per edge end.
+
+    That is about 0.6 KB for a molecule of 25 atoms, where a dict of int64 arrays takes 5 KB.
+    """
+
+    def __init__(self) -> None:
+        self._packed: list[bytes] = []
+        self._first: Graph = {}
+        self.digest = ""
+
+    def append(self, graph: Graph) -> None:
+        """All graphs must have the first one's numbers of columns, and its other fields."""
+        self._first = self._first or graph
+        wide = np.uint16(np.append(graph["edge_index"].shape[1], graph["edge_index"]))
+        narrow = np.uint8(np.append(graph["edge_feat"], graph["node_feat"]))
+        self._packed.append(wide.tobytes() + narrow.tobytes())
+        self.digest = hashlib.sha256(self.digest.encode() + self._packed[-1]).hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._packed)
+
+    def __getitem__(self, index: int) -> Graph:
+        packed = self._packed[index]
+        node_columns, edge_columns = (self._first[x].shape[1] for x in ("node_feat", "edge_feat"))
+        edges = int.from_bytes(packed[:2], sys.byteorder)
+        ends = np.frombuffer(packed, np.uint16, 2 * edges, offset=2).astype(np.int64)
+        features = np.frombuffer(packed, np.uint8, offset=2 + 4 * edges).astype(np.int64)
+        nodes = features[edges * edge_columns :].reshape(-1, node_columns)
+        return self._first | {
+            "num_nodes": len(nodes),
+            "node_feat": nodes,
+            "edge_feat": features[: edges * edge_columns].reshape(edges, edge_columns),
+            "edge_index": ends.reshape(2, edges),
+        }
 
 
 @dataclass
@@ -39,6 +75,8 @@ class Dataset:
     """What was decided for the user, and why."""
     where: Callable[[int], str] = "molecule {}".format
     """Says which row of the file a graph is from."""
+    repeats: Any = ()
+    """The test rows whose molecule the file's own split also has in train or valid."""
 
     def training_elements(self) -> frozenset[int]:
         found: set[int] = set()
@@ -66,16 +104,13 @@ class Rules:
     pose_task: Callable[..., tuple[Array, Task, str]] = pose_task
 
 
-TODAYS_RULES = Rules()
-
-
 def load_dataset(
     table: MoleculeFile,
     options: TrainOptions,
-    rules: Rules = TODAYS_RULES,
+    rules: Rules = Rules(),
     copy: IO[str] | None = None,
 ) -> Dataset:
-    """Lists the rows that it skips. `copy` gets a JSON line per row: its cells, and its error."""
+    """Lists the skipped rows. `copy` gets a JSON line per row: it, and whether it is used."""
     indices = [table.column(name) for name in options.targets]
     columns = [TargetColumn(table.columns[i]) for i in indices]
     if len(set(indices)) < len(indices):
@@ -91,21 +126,18 @@ def load_dataset(
         return f"{table.path.name}, line {lines[index]}"
 
     for row in itertools.islice(table, options.limit):
-        problem = ""
+        graph = None
         if split_column is not None and not row.problem and is_missing(row.cells[split_column]):
-            problem = "the split cell is empty"
             skipped["an empty split cell"] += 1
         else:
             try:
-                mol = row.mol()
-                graph = rules.featurize(mol, options.canonical, row.molecule)
+                graph = rules.featurize(mol := row.mol(), options.canonical, row.molecule)
             except ValueError as error:
-                problem = str(error)
                 print(f"skipping {table.path.name}, line {row.line}: {error}", file=sys.stderr)
                 skipped["no valid molecule"] += 1
         if copy:
-            print(json.dumps([row.cells, problem]), file=copy)
-        if problem:
+            print(json.dumps([vars(row), graph is not None]), file=copy)
+        if graph is None:
             continue
         graphs.append(graph)
         lines.append(row.line)
@@ -136,7 +168,9 @@ def load_dataset(
     notes += remarks
     notes.append(f"molecules: {sizes}; missing labels: {np.isnan(y).sum():,} of {y.size:,}")
     notes.append(f"task: {task.name}, {reason}")
-    return Dataset(graphs, y, splits, task, graphs.digest(), notes, where)
+    molecule, test = np.array(molecules), splits["test"]
+    repeats = test[np.isin(molecule[test], np.delete(molecule, test))]
+    return Dataset(graphs, y, splits, task, graphs.digest, notes, where, repeats)
 
 
 def _require_labels(y: Array, targets: list[str], split: str) -> None:

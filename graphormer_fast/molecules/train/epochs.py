@@ -1,6 +1,5 @@
 """The epochs of one model's training: choosing the best, stopping, and resuming."""
 
-import dataclasses
 import io
 import json
 import math
@@ -39,35 +38,27 @@ def saved_state(folder: Path, device: torch.device) -> dict[str, Any] | None:
         raise ValueError(f"{path} is damaged; choose another --output ({error})") from error
 
 
-def _identity(trainer: Trainer, members: int) -> dict[str, str]:
-    """What a run must have in common with the one that it resumes, before its first step."""
-    options = dataclasses.asdict(trainer.recipe) | {"init": None, "ensemble": members}
-    return {
+def _resume(trainer: Trainer, folder: Path) -> tuple[list[Epoch], dict[str, Any]]:
+    """The finished epochs, and the entries by which resume.pt identifies the run."""
+    options = vars(trainer.recipe) | dict.fromkeys(("output", "init", "device", "threads"))
+    model: Any = trainer.model
+    # Without the new head, whose random weights may differ between versions of torch.
+    weights = weights_digest([model.encoder], model.config.dialect) if trainer.recipe.init else ""
+    run = {
         "options": json.dumps(options, sort_keys=True, default=str),
         "data": trainer.data.fingerprint(),
-        "--init weights": _init_digest(trainer.model) if trainer.recipe.init else "",
+        "--init weights": weights,
     }
-
-
-def _init_digest(model: Any) -> str:
-    """Without the new head, whose random weights may differ between versions of torch."""
-    return weights_digest([model.encoder], model.config.dialect)
-
-
-def _resume(trainer: Trainer, folder: Path, members: int) -> tuple[list[Epoch], dict[str, Any]]:
-    """The finished epochs, and the entries by which resume.pt identifies the run."""
-    identity: dict[str, Any] = {"run": _identity(trainer, members)}
     if (state := saved_state(folder, trainer.device)) is None:
-        return [], identity
+        return [], {"run": run}
     if released.is_earlier_run(state):
-        identity = released.identity_of(state)
         differences = [] if released.has_same_data(state, trainer.data) else ["data"]
     else:
-        differences = [x for x, value in identity["run"].items() if state["run"][x] != value]
+        differences = [name for name, value in run.items() if state["run"][name] != value]
     if differences:
         raise other_run(folder, " and ".join(differences))
     trainer.load_state_dict(state)
-    return list(state["history"]), identity
+    return state["history"], {key: state[key] for key in ("run", "recipe", "data") if key in state}
 
 
 def other_run(folder: Path, difference: str) -> ValueError:
@@ -116,7 +107,7 @@ def _is_over(history: list[Epoch], recipe: Recipe) -> bool:
     return has_stalled or len(history) >= recipe.epochs
 
 
-def fit(trainer: Trainer, folder: Path, save: Callable[[Path], object], members: int = 1) -> None:
+def fit(trainer: Trainer, folder: Path, save: Callable[[Path], object]) -> None:
     """Trains, or resumes, in `folder`. `save` writes the best epoch's model to the given path.
 
     Also writes resume.pt, history.json and curve.png. Only rank 0 scores and writes.
@@ -124,7 +115,7 @@ def fit(trainer: Trainer, folder: Path, save: Callable[[Path], object], members:
     recipe, leads, model_path = trainer.recipe, trainer.rank == 0, folder / MODEL_FOLDER
     if recipe.cpu_minutes and trainer.ranks > 1:
         raise ValueError("--cpu-minutes needs a single process; use --epochs")
-    history, identity = _resume(trainer, folder, members)
+    history, identity = _resume(trainer, folder)
     metric = trainer.data.task.metric
     if leads and math.isnan(trainer.score("valid", metric)):
         print(f"the valid rows have one class only, so the loss stands in for {metric}")

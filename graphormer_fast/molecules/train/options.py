@@ -1,6 +1,5 @@
 """The options of a training run, and the defaults that depend on the data's size."""
 
-import dataclasses
 import math
 import os
 from collections.abc import Sequence
@@ -24,18 +23,7 @@ COUNTS = dict.fromkeys(("limit", "epochs", "batch_size", "flag_steps", "ensemble
 COUNTS |= {"seed": 0, "split_seed": 0}
 AMOUNTS = ("cpu_minutes", "lr", "bias_lr", "warmup", "weight_decay", "clip", "flag_step_size")
 
-# The paper's recipe, which is the default for a model from `preset` or `init`.
-PAPER_RECIPE: dict[str, Any] = {
-    "batch_size": 64,
-    "optimizer": "adamw",
-    "loss": "mae",
-    "lr": 1e-3,
-    "warmup": 0.1,
-    "weight_decay": 0.01,
-    "local_start": False,
-    "averaging": False,
-}
-# The default otherwise. docs/accuracy.md has its scores.
+# The default without `preset` and `init`. docs/accuracy.md has its scores.
 _TUNED_RECIPE: dict[str, Any] = {
     "optimizer": "soap",
     "loss": "huber",
@@ -136,33 +124,22 @@ def _checked(name: str, value: Any) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """How one model is trained: the options, with every choice made."""
+class Recipe(TrainOptions):
+    """The options with every choice made. These defaults are the paper's recipe."""
 
-    preset: str
-    init: str | None
-    dialect: str | None
-    config: dict[str, Any]
-    canonical: bool
-    local_start: bool
-    averaging: bool
-    """Whether a moving average of the weights is scored and saved, in place of the last ones."""
+    preset: str = "slim"
+    local_start: bool = False
     epochs: int
-    patience: int | None
+    batch_size: int = 64
+    optimizer: str = "adamw"
+    loss: str = "mae"
+    lr: float = 1e-3
+    warmup: float = 0.1
+    weight_decay: float = 0.01
+    averaging: bool = False
+    """Whether a moving average of the weights is scored and saved, in place of the last ones."""
+    patience: int | None = None
     """Training stops after this many epochs without a better validation score."""
-    cpu_minutes: float | None
-    batch_size: int
-    optimizer: str
-    loss: str
-    lr: float
-    bias_lr: float | None
-    warmup: float
-    weight_decay: float
-    clip: float
-    flag_steps: int
-    flag_step_size: float
-    seed: int
-    precision: str
 
 
 def choose_recipe(options: TrainOptions, molecules: int, task: str) -> Recipe:
@@ -170,25 +147,17 @@ def choose_recipe(options: TrainOptions, molecules: int, task: str) -> Recipe:
     _, layers, dropout, batch_size, epochs = next(row for row in _SIZES if molecules <= row[0])
     if task != "regression":  # a class label says less than a number, and is overfitted sooner
         epochs //= 2
-    chosen: dict[str, Any] = {"preset": "slim", "epochs": epochs, "patience": None}
+    chosen: dict[str, Any] = {"epochs": epochs}
     if options.epochs is None and not options.cpu_minutes:
         chosen["patience"] = max(epochs // 3, _LEAST_PATIENCE)
-    config = {}
-    if options.preset or options.init:
-        chosen |= PAPER_RECIPE
-    else:
+    given = {name: value for name, value in vars(options).items() if value is not None}
+    if not (options.preset or options.init):
         chosen |= _TUNED_RECIPE | {"batch_size": batch_size}
-        config = {
+        given["config"] = {
             "num_hidden_layers": layers,
             "attention_dropout": dropout,
             "activation_dropout": dropout,
             "pre_layernorm": True,
             "apply_graphormer_init": False,
-        }
-    values: dict[str, Any] = {}
-    for name in (x.name for x in dataclasses.fields(Recipe)):
-        given = getattr(options, name, None)
-        values[name] = chosen.get(name) if given is None else given
-    values["config"] = config | options.config
-    values["init"] = options.init and os.fspath(options.init)
-    return Recipe(**values)
+        } | options.config
+    return Recipe(**chosen | given)

@@ -21,7 +21,7 @@ from ...checkpoints import CONFIG_FILE, MODEL_FOLDER
 from ...data.graphs import Array
 from .dataset import Dataset, Rules
 from .labels import is_missing, read_classes
-from .options import PAPER_RECIPE, TrainOptions
+from .options import Recipe, TrainOptions
 from .splits import SHARES, TRAIN, VALID, split_by_scaffold, text_key
 from .targets import pose_task
 
@@ -29,7 +29,7 @@ NOTE = (
     "this run was begun by version 0.1, and keeps its split, in which a repeated molecule may be "
     "in both train and test. That version recorded no digest of the structures or of --init"
 )
-_DEFAULTS = PAPER_RECIPE | {"preset": "slim", "epochs": 5, "decimal": "."}
+_DEFAULTS = vars(Recipe(epochs=5, decimal="."))
 # A recipe leaves these out where they have these values.
 _UNSTATED = {
     "split": "random",
@@ -47,17 +47,12 @@ def is_earlier_run(state: dict[str, Any]) -> bool:
     return "recipe" in state
 
 
-def identity_of(state: dict[str, Any]) -> dict[str, Any]:
-    return {key: state[key] for key in ("recipe", "data") if key in state}
-
-
 def earlier_options(
     state: dict[str, Any], options: TrainOptions, data: Any
 ) -> tuple[TrainOptions, Rules] | None:
     """The options and rules that the run began with, or None if `options` are other ones."""
     stored = _UNSTATED | ast.literal_eval(state["recipe"])
-    given: dict[str, Any] = dict(vars(options))
-    given |= {name: value for name, value in _DEFAULTS.items() if given.get(name) is None}
+    given = _DEFAULTS | {name: x for name, x in vars(options).items() if x is not None}
     file = data if data is None or isinstance(data, str | os.PathLike) else "columns in memory"
     given |= {"file": file, "targets": options.targets or None, "split_seed": options.seed}
     given |= {k: os.fspath(x) for k, x in given.items() if isinstance(x, os.PathLike)}

@@ -11,12 +11,11 @@ from matplotlib.figure import Figure
 from sklearn.metrics import roc_curve
 
 from ...atomic import replacing
-from ...config import GraphormerConfig
 from ...data.graphs import Array
 from ..io.files import MoleculeFile
+from ..io.row import Row
 from ..io.writers import Block, renamed, write_table
-from ..predict.outputs import OutputColumns
-from ..predict.predictor import unseen_elements
+from ..predict.predictor import Predictor
 from .dataset import Dataset
 from .tasks import Multiclass, Regression, Scores
 
@@ -45,9 +44,9 @@ def plot_history(history: list[dict[str, float]], metric: str, path: Path) -> No
     _save(figure, path)
 
 
-def plot_predictions(data: Dataset, predictions: Array, folder: Path) -> None:
-    """A parity plot or a ROC curve for each target or class, on the test rows if there are any."""
-    task, split = data.task, "test" if len(data.splits["test"]) else "valid"
+def plot_predictions(data: Dataset, split: str, predictions: Array, folder: Path) -> None:
+    """A parity plot or a ROC curve for each target or class. `predictions` are the split's."""
+    task = data.task
     names, labels = task.targets, data.labels[data.splits[split]]
     if isinstance(task, Multiclass):  # each class against the rest
         names = task.classes
@@ -58,7 +57,7 @@ def plot_predictions(data: Dataset, predictions: Array, folder: Path) -> None:
     figure = Figure(figsize=(3.6 * columns, 3.6 * rows), layout="constrained")
     for i, name in enumerate(names):
         known = ~np.isnan(labels[:, i])
-        y, predicted = labels[known, i], predictions[data.splits[split], i][known]
+        y, predicted = labels[known, i], predictions[known, i]
         axes = figure.add_subplot(rows, columns, i + 1)
         axes.set_title(f"{name} ({split})", parse_math=False, fontsize=9)
         if isinstance(task, Regression):
@@ -84,44 +83,33 @@ def report_scores(data: Dataset, predictions: Array, folder: Path) -> Scores:
         texts = [f"{name} {found[name]:.4g} (baseline {x:.4g})" for name, x in trivial.items()]
         print(f"test, {target}: " + ", ".join([f"labels {found['labels']}", *texts]))
         found |= {f"baseline {name}": x for name, x in trivial.items()}
+    if len(data.repeats):
+        new = ~np.isin(rows, data.repeats)
+        print(f"{len(data.repeats):,} test rows repeat a train or valid molecule. Without them:")
+        for target, found in data.task.scores(predictions[new], data.labels[rows[new]]).items():
+            print(f"test, {target}: " + ", ".join(f"{name} {x:.6g}" for name, x in found.items()))
+            scores[target] |= {f"{name} without repeats": x for name, x in found.items()}
     write_json(folder / SCORES_FILE, scores)
     return scores
 
 
 def write_predictions(
-    path: Path,
-    table: MoleculeFile,
-    rows: IO[str],
-    data: Dataset,
-    configs: list[GraphormerConfig],
-    predictions: Array,
-    elements: frozenset[int],
+    folder: Path, table: MoleculeFile, rows: IO[str], data: Dataset, predictor: Predictor
 ) -> None:
-    """Writes every input row with its split and the columns of `predict`.
-
-    `rows` is the copy that `load_dataset` made, and `predictions` is [models, graphs, outputs].
-    """
-    columns = OutputColumns(configs, ["warning", "error"])
-    split_names = np.full(len(data.graphs) + 1, "", object)  # the last entry is for skipped rows
+    """Writes each row that `load_dataset` copied to `rows`, with its split and its predictions."""
+    split_names = np.empty(len(data.graphs), object)
     for name, indices in data.splits.items():
         split_names[indices] = name
 
     def blocks() -> Iterator[Block]:
-        graphs = itertools.count()
-        while lines := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-            cells, errors = map(list, zip(*map(json.loads, lines), strict=True))
-            indices = np.array([-1 if error else next(graphs) for error in errors])
-            values = np.where(indices[:, None] < 0, np.nan, predictions[:, indices])
-            unseen = [unseen_elements(data.graphs[i], elements) if i >= 0 else "" for i in indices]
-            yield cells, [split_names[indices], *columns.values(values, unseen, errors)]
+        next_split = iter(split_names)
+        while copies := list(map(json.loads, itertools.islice(rows, _ROWS_AT_ONCE))):
+            some = [Row(**fields) for fields, _ in copies]
+            splits = np.array([next(next_split) if is_used else "" for _, is_used in copies])
+            yield [row.cells for row in some], [splits, *predictor.values(predictor.predict(some))]
 
     rows.seek(0)
-    added = dict(
-        zip(
-            renamed(list(columns.digits), ["split"], "predicted"),
-            columns.digits.values(),
-            strict=True,
-        )
-    )
-    with replacing(path) as draft:
+    digits = predictor.columns.digits
+    added = dict(zip(renamed(list(digits), ["split"], "predicted"), digits.values(), strict=True))
+    with replacing(folder / PREDICTIONS_FILE) as draft:
         write_table(draft, table.columns, {"split": None} | added, blocks())

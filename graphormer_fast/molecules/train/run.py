@@ -16,17 +16,17 @@ import torch
 import torch.distributed as dist
 
 from ...atomic import locked
-from ...checkpoints import CONFIG_FILE, MODEL_FOLDER, WEIGHTS_FILE
+from ...checkpoints import CONFIG_FILE, ELEMENTS, ENSEMBLE_FILE, MODEL_FOLDER, WEIGHTS_FILE
 from ...data.collation import collate
 from ...model import Graphormer
 from ..batching import open_device
 from ..io.files import MoleculeFile, example_molecules
-from ..predict.models import ELEMENTS_FILE, ENSEMBLE_FILE, trained_elements
+from ..predict.predictor import Predictor
 from .options import Recipe, TrainOptions, choose_recipe
 
 try:
     from . import released, report
-    from .dataset import TODAYS_RULES, Dataset, load_dataset
+    from .dataset import Dataset, Rules, load_dataset
     from .epochs import HISTORY_FILE, RESUME_FILE, fit, other_run, saved_state
     from .tasks import Scores
     from .trainer import Trainer, build_model, with_units
@@ -66,7 +66,7 @@ def train(data: Any = None, **keywords: Any) -> Scores:
 
 def _run(data: Any, options: TrainOptions, device: torch.device, rows: IO[str] | None) -> Scores:
     """`rows` is a file that keeps the input's rows. Only rank 0 has one, and reports."""
-    output, folders, rules = Path(options.output), _model_folders(options), TODAYS_RULES
+    output, folders, rules = Path(options.output), _model_folders(options), Rules()
     state = saved_state(output, torch.device("meta")) or {}
     if not released.is_earlier_run(state):
         options.check_none_is_ignored()
@@ -87,48 +87,35 @@ def _run(data: Any, options: TrainOptions, device: torch.device, rows: IO[str] |
             return dict(json.loads((output / report.SCORES_FILE).read_bytes()))
     recipe = choose_recipe(options, len(dataset.splits["train"]), dataset.task.name)
     elements = dataset.training_elements()
-    if recipe.init:
-        elements |= trained_elements(Path(recipe.init).expanduser()) or frozenset()
     if rows:
         print(*dataset.notes, sep="\n", flush=True)
 
-    configs, predictions = [], []
+    shown, predictions = "test" if len(dataset.splits["test"]) else "valid", []
     for i, folder in enumerate(folders):
         member = dataclasses.replace(recipe, seed=recipe.seed + i)
-        trainer = fit_graphormer(dataset, member, folder, device, elements, len(folders))
+        trainer = fit_graphormer(dataset, member, folder, device, elements)
         if rows:
-            configs.append(with_units(trainer.result, dataset.task).config)
-            predictions.append(trainer.predict(np.arange(len(dataset.graphs))))
+            predictions.append(trainer.predict(dataset.splits[shown]))
     if not rows:
         return {}
     if len(folders) > 1:
         report.write_json(output / ENSEMBLE_FILE, [folder.name for folder in folders])
         print(f"the mean of the {len(folders)} models in {output}:")
-    each, path = np.stack(predictions), output / report.PREDICTIONS_FILE
-    report.write_predictions(path, table, rows, dataset, configs, each, elements)
-    report.plot_predictions(dataset, each.mean(0), output)
-    test = dataset.splits["test"]
-    return report.report_scores(dataset, each.mean(0)[test], output) if len(test) else {}
+    report.write_predictions(output, table, rows, dataset, Predictor(output, device=device))
+    mean = np.mean(predictions, 0)
+    report.plot_predictions(dataset, shown, mean, output)
+    return report.report_scores(dataset, mean, output) if shown == "test" else {}
 
 
 def fit_graphormer(
-    data: Dataset,
-    recipe: Recipe,
-    folder: Path,
-    device: torch.device,
-    elements: frozenset[int],
-    members: int = 1,
+    data: Dataset, recipe: Recipe, folder: Path, device: torch.device, elements: frozenset[int]
 ) -> Trainer:
     """Trains a model into `folder`. On rank 0, the trainer's `result` is then the best epoch's."""
     model = build_model(recipe, data.task).to(device)
+    setattr(model, ELEMENTS, sorted(elements.union(getattr(model, ELEMENTS, ()))))
     config = model.config
     trainer = Trainer(model, data, recipe, functools.partial(collate, config=config))
     trainer.check_graphs()
-
-    def save(path: Path) -> None:
-        with_units(trainer.result, data.task).save_pretrained(path)
-        report.write_json(path / ELEMENTS_FILE, sorted(elements))
-
     if trainer.rank == 0:
         length = f"{'up to ' * bool(recipe.patience)}{recipe.epochs} epochs"
         length = f"{recipe.cpu_minutes:g} CPU minutes" if recipe.cpu_minutes else length
@@ -138,7 +125,7 @@ def fit_graphormer(
             f"batch size {recipe.batch_size}",
             flush=True,
         )
-    fit(trainer, folder, save, members)
+    fit(trainer, folder, lambda path: with_units(trainer.result, data.task).save_pretrained(path))
     if trainer.rank == 0:
         best = Graphormer.from_pretrained(folder / MODEL_FOLDER)
         trainer.result.load_state_dict(best.state_dict())

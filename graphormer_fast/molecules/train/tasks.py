@@ -58,13 +58,13 @@ class Task(ABC):
 
     def scores(self, predictions: Array, labels: Array) -> Scores:
         """By target, then by metric."""
-        by_target = predictions.reshape(len(labels), len(self.targets), -1)
+        by_target = np.split(predictions, len(self.targets), axis=1)
         scores = {}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # scikit-learn warns of classes that a split lacks
             for i, (target, y) in enumerate(zip(self.targets, labels.T, strict=True)):
                 known = ~np.isnan(y)
-                found = self._score_target(by_target[known, i], y[known]) if known.any() else {}
+                found = self._score_target(by_target[i][known], y[known]) if known.any() else {}
                 scores[target] = {"labels": int(known.sum())} | found
         return scores
 

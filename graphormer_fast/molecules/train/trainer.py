@@ -1,7 +1,9 @@
 """A new model for a task, and the steps of its training."""
 
 import copy
+import functools
 import math
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -21,8 +23,7 @@ from ...model import Graphormer
 from ...modules import GraphAttnBias
 from ..batching import autocast, cut_batches
 from ..chem import Graph
-from ..predict.models import with_scale
-from ..predict.outputs import decode
+from ..predict.outputs import decode, with_scale
 from .dataset import Dataset
 from .options import Recipe
 from .soap import Soap, suits_soap
@@ -80,29 +81,17 @@ def loader_workers(device: torch.device) -> int:
     return 0 if device.type == "cpu" else min(torch.get_num_threads(), _MOST_LOADER_WORKERS)
 
 
-@dataclass
-class _Steps:
-    """Collates the rows of each update. A data loader's workers get a copy of this."""
-
-    graphs: Any
-    y: Tensor
-    collate: Callable[[list[Graph]], Any]
-    rows: list[Array]
-    rank: int = 0
-    ranks: int = 1
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, step: int) -> Step:
-        rows = self.rows[step]
-        mine = rows[self.rank :: self.ranks]
-        # DDP averages over the ranks. A rank without rows repeats one, with no weight.
-        weight = bool(len(mine)) * self.ranks / max(int((~self.y[rows].isnan()).sum()), 1)
-        mine = mine if len(mine) else rows[:1]
-        graphs = [self.graphs[i] for i in mine]
-        parts = cut_batches([graph["num_nodes"] for graph in graphs], len(graphs))
-        return [(self.collate(graphs[part]), self.y[mine[part]]) for part in parts], weight
+def _collate_step(
+    graphs: Any, y: Tensor, collate: Callable[..., Any], rank: int, ranks: int, rows: Array
+) -> Step:
+    """This rank's share of the rows of one update. It runs in a data loader's workers."""
+    mine = rows[rank::ranks]
+    # DDP averages over the ranks. A rank without rows repeats one, with no weight.
+    weight = bool(len(mine)) * ranks / max(int((~y[rows].isnan()).sum()), 1)
+    mine = mine if len(mine) else rows[:1]
+    chosen = [graphs[i] for i in mine]
+    parts = cut_batches([graph["num_nodes"] for graph in chosen], len(chosen))
+    return [(collate(chosen[part]), y[mine[part]]) for part in parts], weight
 
 
 @dataclass
@@ -166,30 +155,27 @@ class Trainer:
 
     def check_graphs(self) -> None:
         """Names a row that does not fit the model now, and not in the middle of an epoch."""
-        every = np.arange(len(self.data.graphs))
-        for rows in np.array_split(every, len(every) // self.recipe.batch_size + 1):
+        graphs = self.data.graphs
+        for part in cut_batches([graph["num_nodes"] for graph in graphs], self.recipe.batch_size):
             try:
-                _Steps(self.data.graphs, self._y, self.collate, [rows])[0]
-            except ValueError:
-                for row in rows:
-                    try:
-                        self.collate([self.data.graphs[row]])
-                    except ValueError as error:
-                        cause = str(error).removeprefix("graph 0: ")
-                        raise ValueError(f"{self.data.where(row)}: {cause}") from None
+                self.collate([graphs[i] for i in range(part.start, part.stop)])
+            except ValueError as error:
+                if not (found := re.match(r"(?s)graph (\d+)(.*)", str(error))):
+                    raise
+                raise ValueError(self.data.where(part.start + int(found[1])) + found[2]) from None
 
     def steps(self, rows: Array, shared: bool) -> DataLoader[Any]:
         """Yields a `Step` for each `batch_size` rows. If `shared`, the ranks divide them."""
         size = self.recipe.batch_size
-        groups = [rows[start : start + size] for start in range(0, len(rows), size)]
+        groups: Any = [rows[start : start + size] for start in range(0, len(rows), size)]
         share = (self.rank, self.ranks) if shared else (0, 1)
-        source: Any = _Steps(self.data.graphs, self._y, self.collate, groups, *share)
+        collate = functools.partial(_collate_step, self.data.graphs, self._y, self.collate, *share)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             return DataLoader(
-                source,
+                groups,
                 batch_size=None,
-                collate_fn=_unchanged,
+                collate_fn=collate,
                 num_workers=loader_workers(self.device),
                 pin_memory=self.device.type == "cuda",
                 generator=torch.Generator(),  # so that it draws nothing from dropout's generator
@@ -282,7 +268,3 @@ class Trainer:
 def require_finite(values: Tensor, what: str) -> None:
     if not values.isfinite().all():
         raise ValueError(_DIVERGED.format(what))
-
-
-def _unchanged(step: Any) -> Any:
-    return step
