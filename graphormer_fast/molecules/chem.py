@@ -5,6 +5,7 @@ import itertools
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -222,19 +223,26 @@ def parse_smiles(smiles: str) -> Any:
     return _parse(rdkit_chem().MolFromSmiles, smiles, "SMILES")
 
 
-def parse_plain_smiles(texts: Iterable[str]) -> Iterator[Any]:
-    """For each text, what `parse_smiles` gives, or None if it has to be left to that function.
+def plain_graphs(texts: Iterable[str], canonical: bool) -> Iterator[Graph | None]:
+    """For each text, the graph of `from_smiles`, or None if it has to be left to that function.
 
-    Taking each of RDKit's steps for many molecules before the next one is faster.
+    Taking each of RDKit's steps for many molecules before the next one saves a third of the time.
     """
     chem, rest = rdkit_chem(), iter(texts)
+    name = {KEY: featurization_name(OGB, canonical)}
     while some := list(itertools.islice(rest, _PARSED_AT_ONCE)):
-        with chem.rdBase.BlockLogs():
+        graphs: dict[int, Graph] = {}
+        with chem.rdBase.BlockLogs(), suppress(ValueError):
             raw = [_PLAIN_SMILES.fullmatch(x) and chem.MolFromSmiles(x, False) for x in some]
-            mols = [x if x and not chem.SanitizeMol(x, catchErrors=True) else None for x in raw]
-            for mol in filter(None, mols):
+            mols = {
+                i: x for i, x in enumerate(raw) if x and not chem.SanitizeMol(x, catchErrors=True)
+            }
+            for mol in mols.values():
                 chem.AssignStereochemistry(mol, cleanIt=True)
-        yield from mols
+            if canonical:
+                mols = {i: in_canonical_order(mol, some[i]) for i, mol in mols.items()}
+            graphs = {i: _features(mol) | name for i, mol in mols.items()}
+        yield from map(graphs.get, range(len(some)))
 
 
 def parse_mol_block(block: str) -> Any:

@@ -72,20 +72,18 @@ def test_the_binary_reader_equals_rdkits_getters():
         )
 
 
-def test_parsing_in_steps_equals_parsing_at_once():
+@pytest.mark.parametrize("canonical", [False, True])
+def test_parsing_in_steps_equals_parsing_at_once(canonical):
     odd = ["[2H]C", "[H]/N=C/C", "C[C@H](C)C", "C/C=C(/C)C", "CN(=O)=O", "[NH3][Pt]", "[CH3:1]O"]
     odd += ["[#200]", "C1CC", "c1ccnc1", "", "CC O", "CC\u00e9", "*C", "C1CCC/C=C/CC1"]
     mols = map(Chem.MolFromSmiles, STEREO)
     smiles = [s for mol in mols for s in Chem.MolToRandomSmilesVect(mol, 20, randomSeed=1)]
     smiles += odd + [row.molecule for row in example_molecules()][::10]
-    pairs = [
-        (s, mol) for s, mol in zip(smiles, chem.parse_plain_smiles(smiles), strict=True) if mol
-    ]
-    assert len(pairs) > 550
-    for text, mol in pairs:
-        for canonical in (False, True):
-            found = chem.to_graph(mol, canonical, text)
-            np.testing.assert_equal(found, gf.from_smiles(text, canonical), text)
+    graphs = list(chem.plain_graphs(smiles, canonical))
+    assert graphs.count(None) < 20 + len(odd)  # 20 spellings have deuterium
+    for text, graph in zip(smiles, graphs, strict=True):
+        if graph:
+            np.testing.assert_equal(graph, gf.from_smiles(text, canonical), text)
 
 
 def test_an_atom_map_changes_nothing():

@@ -23,7 +23,7 @@ from ...frozen.freezing import freeze
 from ...frozen.packing import PRECISIONS
 from ...model import Graphormer
 from ..batching import autocast, cut_batches, open_device
-from ..chem import Graph, from_mol, parse_plain_smiles, rdkit_chem, to_graph
+from ..chem import Graph, from_mol, plain_graphs, rdkit_chem
 from ..io.row import Row
 from ..io.typed import to_text
 from .outputs import OutputColumns, check_alike, decode, with_scale
@@ -125,20 +125,19 @@ class Predictor:
         prepared = Prepared([""] * len(molecules), [""] * len(molecules), [])
         orders = {config.canonical for config in self.configs}
         graphs: dict[int, dict[bool, Graph]] = {}
-        parsed = parse_plain_smiles(
-            x.molecule if isinstance(x, Row) and not x.problem else "" for x in molecules
-        )
+        texts = [x.molecule if isinstance(x, Row) and not x.problem else "" for x in molecules]
+        plain = {order: list(plain_graphs(texts, order)) for order in orders}
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for i, molecule in enumerate(molecules):
                 try:
-                    graphs[i] = _graphs(molecule, next(parsed), orders)
+                    graphs[i] = {x: plain[x][i] or _graph(molecule, x) for x in orders}
                 except ValueError as error:
                     prepared.errors[i] = str(error)
                 else:
                     unseen = _unseen_elements(graphs[i][max(orders)], self._elements)
-                    texts = filter(None, [unseen, *(str(warning.message) for warning in caught)])
-                    prepared.warnings[i] = "; ".join(dict.fromkeys(texts))
+                    notes = filter(None, [unseen, *(str(warning.message) for warning in caught)])
+                    prepared.warnings[i] = "; ".join(dict.fromkeys(notes))
                 caught.clear()
 
         def add_batch(chosen: list[int]) -> None:
@@ -245,11 +244,8 @@ def _unseen_elements(graph: Graph, seen: frozenset[int] | None) -> str:
     return f"training saw no {', '.join(symbols)}"
 
 
-def _graphs(molecule: Any, parsed: Any, orders: set[bool]) -> dict[bool, Graph]:
-    """The molecule's graph for each value of `canonical` in `orders`. `parsed` may be None."""
+def _graph(molecule: Any, canonical: bool) -> Graph:
     if isinstance(molecule, Row):
-        mol = parsed or molecule.mol()
-        return {order: to_graph(mol, order, molecule.molecule) for order in orders}
+        return molecule.graph(canonical)
     # As in a parsed SMILES, hydrogens are not nodes. This also sanitizes a copy.
-    mol = rdkit_chem().RemoveHs(molecule)
-    return {order: from_mol(mol, order) for order in orders}
+    return from_mol(rdkit_chem().RemoveHs(molecule), canonical)
