@@ -59,7 +59,8 @@ double dropout_factor(std::uint32_t token, std::uint32_t head, std::uint32_t key
 }
 
 void test_attention(Index n, Index heads, Index dim, double p, bool has_factors) {
-  const Index width = heads * dim, count = n * width, relations = 9;
+  // The rounding error of a relation's gradient grows with its pairs, so large graphs have more.
+  const Index relations = 9 + n / 4, width = heads * dim, count = n * width;
   const Floats q = random_floats(count), k = random_floats(count), v = random_floats(count);
   const Floats grad_out = random_floats(count);
   Floats table = random_floats(relations * heads), stats(2 * n * heads), grad_table(table.size());
