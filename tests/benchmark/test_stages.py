@@ -205,7 +205,7 @@ def test_a_cold_run_reads_the_ballast_before_every_timing(monkeypatch):
         ("--dropout nan", "--dropout nan must be"),
         ("--seconds inf", "must be finite"),
         ("--shape 8x10 8by10", "--shape 8by10 is not"),
-        ("--shape 1x129", "head dim of 1 to 128"),
+        ("--shape 1x257", "head dim of 1 to 256"),
         ("attention --dtype int8", "is for the stage model"),
         ("--dtype int8 --only training", "for inference on a CPU"),
         ("attention --pair-bias", "is for the stage model"),

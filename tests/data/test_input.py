@@ -237,7 +237,7 @@ def test_labels_travel_with_their_graphs():
     "field, value",
     [
         ("embedding_dim", 30),
-        ("embedding_dim", 4 * 129),
+        ("embedding_dim", 4 * 257),
         ("num_attention_heads", 0),
         ("dropout", 1.5),
         ("dialect", "other"),
