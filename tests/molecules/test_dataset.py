@@ -88,6 +88,12 @@ def test_two_words_are_binary(yes, no):
     assert task.name == "binary" and labels == pytest.approx([0, 1, 1, math.nan], nan_ok=True)
 
 
+def test_no_is_a_zero_only_in_a_binary_column():
+    assert load_labels(["1", "no", "0"])[1] == [1, 0, 0]
+    with pytest.raises(ValueError, match="line 2, column 'y': 'no' stands among amounts"):
+        load_labels(["1.5", "no", "2"])
+
+
 def test_of_two_unknown_words_neither_is_guessed_to_be_positive():
     assert load_labels(["agonist", "blocker"], task="binary")[0].classes == ["agonist", "blocker"]
 

@@ -151,6 +151,17 @@ def test_records_without_separators(read, titles, field):
     assert sdf_rows(file) == [row if field else row[:2] for row in molecules]
 
 
+def test_a_bound_is_a_value_and_an_indented_header_is_a_header(read):
+    file = read("a.sdf", record("C", "a", "> <y>\n>10 <LOQ>\n\n > <z>\n2\n\n"))
+    assert file.columns == ["title", "y", "z"]
+    assert sdf_rows(file) == [("C", "a", ">10 <LOQ>", "2")]
+
+
+def test_files_joined_without_a_line_break(read):
+    file = read("a.sdf", "".join(record(s, s, f"> <y>\n{len(s)}\n\n$$$$") for s in ("C", "CO")))
+    assert sdf_rows(file) == [("C", "C", "1"), ("CO", "CO", "2")]
+
+
 def test_a_molecule_in_a_field_is_its_value(read):
     parent = record("CCN", "parent")
     file = read("a.sdf", record("CCO", "a", f"> <parent>\n{parent}\n> <y>\n1\n\n$$$$\n"))
@@ -213,6 +224,7 @@ def test_a_workbook(tmp_path):
         (b"PK\x03\x04 and no more", "not an .xlsx workbook"),
         (b"\xd0\xcf\x11\xe0", ".xls"),
         (b"\n\n", "empty"),
+        (b"smiles,a,b\nC,1,2\nsmiles,b,a\nCC,2,1\n", "line 3 is a second header"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

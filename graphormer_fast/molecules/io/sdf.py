@@ -12,7 +12,8 @@ _COUNTS_LINE = re.compile(r"[ \d]{6,}V[23]000")
 # The second of a record's three header lines, which says whether its coordinates are 2D or 3D.
 _PROGRAM_LINE = re.compile(r".{20}[23]D")
 # A field's header gives its name in angle brackets, or else only a field number.
-_FIELD_HEADER = re.compile(r">[^<]*<(.*)>.*|>\s*(DT\d+)\b.*")
+_FIELD_HEADER = re.compile(r"\s*>[^<]*<(.*)>.*|\s*>\s*(DT\d+)\b.*")
+_BOUND = re.compile(r">\s*=?\s*-?[\d.]")
 
 
 class SdfReader:
@@ -61,11 +62,13 @@ class SdfReader:
         for number, line in enumerate(itertools.chain(self._source, ["$$$$"]), 1):
             size += RECORD_LIMIT + 1 if line is TOO_LONG else len(line)
             line = line.rstrip()
-            if line.lstrip() == "$$$$":
+            if line.lstrip().startswith("$$$$"):
                 too_long = f"the record or one of its lines is past the limit of {RECORD_LIMIT:,}"
                 if any(record) or size > RECORD_LIMIT:
                     yield first, record, too_long * (size > RECORD_LIMIT)
-                record, first, size, has_counts = [], number + 1, 0, False
+                # Files that were joined without a line break have the next title on this line.
+                record = [title] if (title := line.lstrip().lstrip("$")) else []
+                first, size, has_counts = number + (not title), 0, False
             elif size <= RECORD_LIMIT:
                 if line.endswith("000") and _COUNTS_LINE.match(line):
                     if has_counts and (start := _next_record_start(record)):
@@ -99,7 +102,9 @@ def _read_fields(lines: list[str]) -> dict[str, str]:
     values: dict[str, list[str]] = {}
     name = "unnamed"
     for line in lines:
-        if header := _FIELD_HEADER.fullmatch(line):
+        # Right below a header, ">10 <LOQ>" is a value, although it has the form of a header.
+        is_value = values.get(name) == [] and _BOUND.match(line)
+        if not is_value and (header := _FIELD_HEADER.fullmatch(line)):
             name = header[1] or header[2] or "unnamed"
             values.setdefault(name, [])
         elif line or name in values:

@@ -22,7 +22,7 @@ def table_rows(source: Lines, header: Header) -> Iterator[Row]:
     def take() -> str | None:
         return unread.pop() if unread else next(lines, None)
 
-    number = skipped + 1
+    number, names = skipped + 1, set(columns)
     for line in iter(take, None):
         taken, cells, problem = [line], None, ""
         try:
@@ -34,6 +34,8 @@ def table_rows(source: Lines, header: Header) -> Iterator[Row]:
             unread += taken[:0:-1]
             del taken[1:]
         cells = [cell.strip() for cell in cells]
+        if cells != columns and set(cells) == names:
+            raise ValueError(f"line {number} is a second header, with the columns in another order")
         # "" is how pandas and R write a missing value.
         if any(cells) or '"' in line:
             row = Row.of_table(number, cells, len(columns), smiles)

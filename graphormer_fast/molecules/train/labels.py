@@ -77,6 +77,13 @@ def read_number(cell: str, decimal: str) -> float:
     raise ValueError(f"{cell!r} is not a number; if it names a class, pass --task multiclass")
 
 
+def refuse_truth(cell: str) -> float:
+    """For a column of amounts, in which "no" is no 0."""
+    if _WORDS.get(_plain(cell)) in (0, 1):
+        raise ValueError(f"{cell!r} stands among amounts. Write a number, or empty the cell")
+    return 0
+
+
 def read_classes(cells: Collection[str], decimal: str) -> dict[str, str | None]:
     """Each cell's class, or None for a missing label. A class is named as it is first spelled.
 

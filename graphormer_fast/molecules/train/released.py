@@ -67,7 +67,9 @@ def earlier_options(
         scaffold_key=_scaffold_key,
         assign_splits=_assign_splits,
         # The first format took -1 and 1 for amounts.
-        pose_task=functools.partial(pose_task, classes_of=_classes, signs="data" in state),
+        pose_task=functools.partial(
+            pose_task, classes_of=_classes, signs="data" in state, strict=False
+        ),
     )
     return dataclasses.replace(options, **{k: given[k] for k in vars(options)}), rules
 

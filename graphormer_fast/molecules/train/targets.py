@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from ...data.graphs import Array
-from .labels import class_order, positive_word, read_classes, read_number, two_words
+from .labels import class_order, positive_word, read_classes, read_number, refuse_truth, two_words
 from .tasks import Binary, Multiclass, Regression, Task
 
 # Up to this many whole numbers may well be classes.
@@ -51,10 +51,12 @@ def pose_task(
     where: Callable[[int], str],
     classes_of: ClassReader = read_classes,
     signs: bool = True,
+    strict: bool = True,
 ) -> tuple[Array, Task, str]:
     """The labels [rows, targets], the task, and the reason for choosing it.
 
-    With `signs`, the labels -1 and 1 make a binary target.
+    With `signs`, the labels -1 and 1 make a binary target. If `strict`, words such as "no" are
+    refused among amounts.
     """
     if asked == "multiclass":
         classes = classes_of(columns[0].cells, columns[0].decimal)
@@ -64,6 +66,8 @@ def pose_task(
     for column in columns:
         if (words := two_words(column.cells)) is None:
             labels.append(column.labels(partial(read_number, decimal=column.decimal), where))
+            if strict and not np.isin(np.nan_to_num(labels[-1]), (-1, 0, 1)).all():
+                column.labels(refuse_truth, where)
             continue
         names = sorted(filter(None, set(words.values())))
         if positive := positive_word(names):
