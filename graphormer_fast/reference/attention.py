@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..layout import as_list
 from .dropout import dropout_factors
 
 
@@ -13,7 +14,7 @@ def _equal_sized(sizes: Tensor, device: torch.device) -> Iterator[tuple[Tensor, 
     """For each size n, its graphs' tokens [graphs, n] and pairs [graphs, n, n]."""
     starts: dict[int, list[tuple[int, int]]] = {}
     token = pair = 0
-    for n in sizes.tolist():
+    for n in as_list(sizes):
         starts.setdefault(n, []).append((token, pair))
         token, pair = token + n, pair + n * n
     for n, graphs in starts.items():
@@ -29,7 +30,7 @@ def _in_order(parts: list[tuple[Tensor, Tensor]]) -> Tensor:
 
 
 def _check(q: Tensor, table: Tensor, ids: Tensor, sizes: Tensor) -> None:
-    counts = sizes.tolist()
+    counts = as_list(sizes)
     if sum(counts) != len(q) or sum(n * n for n in counts) > len(ids):
         raise ValueError("the graphs' sizes do not match q and relation_ids")
     # On other devices this check would synchronize, and the lookup has a check of its own.

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from ..common import cast, keep_mask, loop_bound
+from ..launching import cache_launches
 from .forward import UNALIGNED, VARYING
 from .tiles import (
     TILE,
@@ -133,6 +134,7 @@ def _block_gradients(
     )
 
 
+@cache_launches
 @triton.jit(
     do_not_specialize=[*VARYING, "window_start", "window_size"],
     do_not_specialize_on_alignment=UNALIGNED,

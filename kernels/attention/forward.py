@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ..common import cast, keep_mask, loop_bound
+from ..launching import cache_launches
 from .tiles import (
     TILE,
     exp,
@@ -25,6 +26,7 @@ VARYING = ["relations", "relation_stride", "head_stride", "threshold"]
 UNALIGNED = ["ids", "table", "score_factor", "weight_factor", "seed"]
 
 
+@cache_launches
 @triton.jit(do_not_specialize=VARYING, do_not_specialize_on_alignment=UNALIGNED)
 def attention_forward(
     q: tl.tensor,

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..common import cast, loop_bound
+from ..launching import cache_launches
 from .tiles import load_tile
 
 # Pairs per program. Windows are multiples of it, so each head's scores start on a sector.
@@ -20,6 +21,7 @@ _ROWS_PER_STEP = 32
 _OPTIONS = {"enable_fp_fusion": True}  # unless told, Triton 3.9 warns that its default will change
 
 
+@cache_launches
 @triton.jit(do_not_specialize=["layers", "last_tile", "window_start", "count"])
 def sum_layers(
     d_pairs: tl.tensor,
@@ -58,6 +60,7 @@ def _load_ids(ordered: tl.tensor, places: tl.tensor, count: tl.tensor) -> tl.ten
     return tl.where(inside, ids, -1)
 
 
+@cache_launches
 @triton.jit(do_not_specialize=["count", "relations"])
 def sum_blocks(
     rows: tl.tensor,
@@ -89,6 +92,7 @@ def sum_blocks(
         tl.store(sums + columns, tl.sum(values, 0), columns < COLUMNS)
 
 
+@cache_launches
 @triton.jit
 def sum_segments(
     rows: tl.tensor,

@@ -265,7 +265,11 @@ def backward(
     master = layers[0].q_proj_weight.dtype
     vectors = partials.sum(0).to(master).split_with_sizes(widths)
     biases, norm_weights, norm_biases = (vectors[part : 3 * len(norms) : 3] for part in range(3))
-    fields = _parts(grad_matrices if master is dtype else [y.to(master) for y in grad_matrices])
+    if master is not dtype:
+        computed = grad_matrices
+        grad_matrices = [torch.empty_like(y, dtype=master) for y in computed]
+        torch._foreach_copy_(grad_matrices, computed)
+    fields = _parts(grad_matrices)
     fields += [biases[1::2], vectors[-count:], biases[2::2]]
     for first in (0, 1) if pre else (1, 2):
         fields += [norm_weights[first::2][:count], norm_biases[first::2][:count]]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...layout import PairLayout
+from ...layout import PairLayout, as_list
 from ..op import Kernel, Op
 from .definition import ATTENTION, Attention
 from .op import check_operands, prepare_inputs, run
@@ -25,7 +25,7 @@ class _Padding:
     """
 
     def __init__(self, lengths: Tensor, padded: int, device: torch.device) -> None:
-        sizes = lengths.tolist()
+        sizes = as_list(lengths)
         for graph, size in enumerate(sizes):
             if not 0 <= size <= padded:
                 raise ValueError(f"graph {graph}: length {size} is not between 0 and {padded}")
