@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _migrations  # noqa: F401
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from .batch import GraphBatch as GraphBatch

@@ -29,9 +29,7 @@ class Caller(Replacement):
             out = self._run(module, forward, args, kwargs)
         finally:
             active.reset(token)
-        for reference in scope.maps:  # before the weights change
-            if (maps := reference()) is not None:
-                maps.computed()
+        scope.close()
         return out
 
     def _run(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
@@ -46,6 +44,7 @@ class InlineCaller(Caller):
     """One whose own forward also computes the layers' bias."""
 
     role, build, fewest_tokens = "inline", InlineProgram, 2
+    is_result_kept = False
 
     def signatures(self, spec: TreeSpec, tensors: Sequence[Tensor]) -> list[Signature]:
         return pair_signatures(spec, tensors)

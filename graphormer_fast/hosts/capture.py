@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_map_only
 from ..reference.compare import magnitude, relative_error
 from .arguments import Unsupported, flatten, flatten_call, is_opaque, unflatten_call
 from .signature import Signature, shape_at
-from .state import Reads, Snapshot
+from .state import Reads, Snapshot, package_of
 from .tracing import Trace, aten
 from .watching import MOVE_OUT, watch
 
@@ -181,7 +181,7 @@ class Probe:
         self._outputs = {name for _, name in self.stored}
         self.reads.written -= self._outputs  # they are results, and no part of the state
         self.weights = Snapshot(self.module, self.reads).tensors
-        with _symbolic_len(self.reads):
+        with _symbolic_builtins(self.reads):
             return [Trace(self.run_host, signature, self.weights) for signature in signatures]
 
     def run_host(self, *tensors: Tensor) -> Any:
@@ -221,17 +221,36 @@ class Probe:
                 raise Unsupported(f"has gradients that differ from ours by {error:.1e}")
 
 
+class _IntType(type):
+    def __instancecheck__(cls, x: Any) -> bool:
+        return isinstance(x, int | torch.SymInt)
+
+    def __call__(cls, *args: Any) -> Any:
+        return args[0] if args and isinstance(args[0], torch.SymInt) else int(*args)
+
+
+_SYMBOLIC_BUILTINS = {
+    "len": lambda x: x.shape[0] if isinstance(x, Tensor) and x.dim() else len(x),
+    "int": _IntType("int", (int,), {}),
+}
+
+
 @contextlib.contextmanager
-def _symbolic_len(reads: Reads) -> Iterator[None]:
-    """Python's `len` would turn a size into a constant, so the host's code briefly gets another."""
-    spaces = [x for x, names in reads.global_names.values() if "len" in names - x.keys()]
+def _symbolic_builtins(reads: Reads) -> Iterator[None]:
+    """Python's `len` and `int` would fix a size, so the host's code briefly gets others."""
+    places = [
+        (namespace, name)
+        for namespace, names in reads.global_names.values()
+        for name in (names & _SYMBOLIC_BUILTINS.keys()) - namespace.keys()
+        if package_of(namespace.get("__name__")) != "torch"
+    ]
     try:
-        for space in spaces:
-            space["len"] = lambda x: x.shape[0] if isinstance(x, Tensor) and x.dim() else len(x)
+        for namespace, name in places:
+            namespace[name] = _SYMBOLIC_BUILTINS[name]
         yield
     finally:
-        for space in spaces:
-            space.pop("len", None)
+        for namespace, name in places:
+            namespace.pop(name, None)
 
 
 def _matmul_error(like: Tensor) -> float:

@@ -194,7 +194,7 @@ class FastPairs(Replacement):
     """The forward of a module that is a function of each pair."""
 
     role, build, fewest_tokens = "pairs", PairProgram, 2
-    is_table_used = False
+    is_table_used = is_result_kept = False
 
     def signatures(self, spec: TreeSpec, tensors: Sequence[Tensor]) -> list[Signature]:
         return pair_signatures(spec, tensors)

@@ -63,7 +63,8 @@ class Scope:
 
     def add_table(self, table: Table, dense: Tensor, pairs: Tensor, maker: Any) -> None:
         """The host gets `dense`, and `pairs` is its view as [graphs, queries, keys, features]."""
-        self._tables[stamp(pairs)] = table, dense, maker
+        if not (maker.is_result_kept and dense.requires_grad):
+            self._tables[stamp(pairs)] = table, dense, maker
 
     def table_of(self, pairs: Tensor) -> Table | None:
         """The table of a tensor that is still as we made it, in its values and for autograd."""
@@ -77,6 +78,20 @@ class Scope:
             return None
         maker.is_table_used = True
         return None if is_observed(dense) else table
+
+    def close(self) -> None:
+        """Ends the call. A model that keeps its bias may ask for that tensor's gradient, which a
+        table bypasses, so it gets no table from now on."""
+        for maps in filter(lambda x: x is not None, [reference() for reference in self.maps]):
+            maps.computed()  # type: ignore[union-attr]
+        made = [
+            (weakref.ref(x.untyped_storage()), y)
+            for _, x, y in self._tables.values()
+            if x.requires_grad
+        ]
+        self._tables, self.scores = {}, ()
+        for memory, maker in made:
+            maker.is_result_kept |= memory() is not None
 
 
 active: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", default=None)

@@ -51,6 +51,10 @@ def _sees_all(top: Tensor) -> Tensor:
     return (top <= MASKED) & (top > -math.inf)
 
 
+def _is_per_head(operand: Tensor) -> bool:
+    return operand.shape[:3] == (1, 1, 1)
+
+
 class PaddedScores:
     """The bias and masks of one call, which all layers that are given them share.
 
@@ -88,9 +92,13 @@ class PaddedScores:
             top = self._serve_keyless_queries(keyless_is_zero, is_filled)
             attends = on_cpu and attends | _sees_all(top).any(3).numpy()
         if self._factors:
-            parts = [self._dense(), *(x.to(self.rows.dtype) for x in self._factors.values())]
-            shape = *torch.broadcast_shapes(*(x.shape[:3] for x in parts)), heads
-            self.rows, self.ids = torch.cat([x.expand(shape) for x in parts], 3), None
+            factors = [x.to(self.rows.dtype) for x in self._factors.values()]
+            if self.ids is not None and all(map(_is_per_head, factors)):
+                parts = [self.rows, *(x[0, 0] for x in factors)]
+            else:
+                parts, self.ids = [self._dense(), *factors], None
+            shape = *torch.broadcast_shapes(*(x.shape[:-1] for x in parts)), heads
+            self.rows = torch.cat([x.expand(shape) for x in parts], -1)
         if on_cpu:
             self._find_repeats(np.broadcast_to(attends, (*self._shape, self._shape[1])))
 
@@ -117,7 +125,9 @@ class PaddedScores:
                 self.rows = self.rows * number
             elif kind == "multiply":
                 self._scale("score_factor", operand)
-                if not is_zero:
+                if self.ids is not None and _is_per_head(operand):
+                    self.rows = self.rows if is_zero else self.rows * operand[0, 0].to(dtype)
+                elif not is_zero:
                     self.rows, self.ids = self._dense() * operand.to(dtype), None
             elif kind == "mask":
                 # Added to the lowest number, q.k vanishes too, but still gets a gradient.
@@ -125,7 +135,8 @@ class PaddedScores:
                 is_absorbed = is_last and not masks and not torch.is_grad_enabled()
                 self._fill(operand, min(number, LOWEST) if is_absorbed else number)
                 masks += [operand] * (number > -math.inf and not is_absorbed)
-                if (factor := self._factors.get("score_factor")) is not None:
+                factor = self._factors.get("score_factor")
+                if factor is not None and not _is_per_head(factor):  # it may be infinite there
                     self._factors["score_factor"] = torch.where(operand, 0, factor)
             elif is_zero and scope and (table := scope.table_of(operand)):
                 self.rows, self.ids = table.rows.to(dtype) * number, table.ids

@@ -44,6 +44,8 @@ def package_of(module_name: object) -> str:
 def _is_pure(item: Any) -> bool:
     """Whether this function or class of a C extension depends on its arguments alone."""
     home = str(getattr(item, "__module__", None) or type(item).__module__)
+    if hasattr(item, "cache_info"):  # functools has cached a Python function
+        return True
     return package_of(home) in _PURE_PACKAGES and not home.startswith("numpy.random")
 
 

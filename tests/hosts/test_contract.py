@@ -249,6 +249,17 @@ def test_writes_to_the_bias_between_layers(write, mode):
         assert_close(fast(EXAMPLE), original(EXAMPLE))
 
 
+def test_the_gradient_of_a_bias_that_the_model_keeps():
+    class Keeping(Fork):
+        def run_layer(self, layer, x, given):
+            self.kept = given["bias"]
+            return layer(x, **given)
+
+    original = Keeping()
+    models = accelerated(original), original
+    assert_close(*(torch.autograd.grad(m(EXAMPLE).sum(), m.kept)[0] for m in models))
+
+
 class Reversed(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.view_as(x))
     backward = staticmethod(lambda ctx, grad: -grad)

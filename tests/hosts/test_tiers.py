@@ -1,10 +1,12 @@
 """Forks that no registry knows: each is exact on its tier, or refused with the reason."""
 
 import copy
+import functools
 import math
 import re
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from small_forks import (
@@ -123,6 +125,29 @@ def test_a_model_that_changes_its_batch():
     fast = accelerated(original, example=example)
     assert example.atoms is EXAMPLE["atoms"]
     assert_same_later(fast, original, lambda model, batch: model(SimpleNamespace(**batch)))
+
+
+@functools.cache
+def head_axes():
+    return HEADS, -1
+
+
+class Everyday(Separate):
+    """Sizes as Python numbers, a cached helper, NumPy's square root and a tensor as the scale."""
+
+    def forward(self, x, bias, pad):
+        shape = len(x), int(x.shape[1]), *head_axes()
+        q, k, v = (y(x).view(shape).transpose(1, 2) for y in (self.q, self.k, self.v))
+        scores = (q @ k.mT / np.sqrt(q.shape[-1]) + bias) / torch.tensor([4.0]).sqrt()
+        weights = scores.masked_fill(pad.data[:, None, None], -1e9).softmax(-1)
+        return self.out((weights @ v).transpose(1, 2).flatten(2))
+
+
+def test_everyday_python_in_a_layer():
+    original = Fork(Everyday, pool=per_node)
+    fast = accelerated(original)
+    assert tier(fast) == 2 and "len" not in globals()
+    assert_same_later(fast, original)
 
 
 class OwnTable(Separate):

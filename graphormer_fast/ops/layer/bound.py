@@ -20,6 +20,7 @@ class BoundLayer:
     """Keeps the C++ layer's arguments between calls, since making them outlasts a small batch.
 
     They are views of the weights, so writes take effect. Weights that move are bound anew.
+    A `describe` function must stand for one set of shapes.
     """
 
     def __init__(self, backend: str) -> None:
