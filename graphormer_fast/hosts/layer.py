@@ -67,7 +67,8 @@ class FastLayer(Replacement):
             self._runner[1],
             self._note_reached if drops_padding else None,
         )
-        self.got_table = self.got_table or got_table
+        if got_table or not options.has_warned:  # a hook on the bias may be gone tomorrow
+            self.got_table = self.got_table or got_table
         if scope and program.maps:
             maps = self._add_maps(outputs, program, inputs)
         out, *stored = unflatten(program.result_spec, outputs)

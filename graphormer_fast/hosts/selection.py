@@ -44,6 +44,8 @@ class Selection:
                 self.refusals.pop(name, None)
                 if self._replace(InlineCaller, name):
                     observe(self.model, self.example, with_parts=False)
+        for layer in self.layers.values():
+            layer.got_table = bool(layer.got_table)
 
     def _replace_all(self) -> tuple[list[str], list[nn.Module]]:
         """Returns the names of the modules around the layers, and the functions of each pair."""

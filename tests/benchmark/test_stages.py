@@ -1,5 +1,7 @@
+import gc
 import importlib.util
 import os
+import signal
 import sys
 
 import pytest
@@ -59,6 +61,13 @@ def test_every_peer_runs_and_agrees(bench, flags):
         pytest.importorskip(package)
     (case,) = bench(*flags)
     assert "transformers" in case and not [one for one in case.values() if "unavailable" in one]
+    gc.collect()
+    with pytest.raises(KeyboardInterrupt):  # an unloaded OpenVINO would make a signal crash
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            signal.raise_signal(signal.SIGINT)
+        finally:
+            signal.signal(signal.SIGINT, previous)
 
 
 def test_a_peer_that_cannot_take_part_is_named(bench, capsys):

@@ -10,6 +10,7 @@ import torch
 import graphormer_fast as gf
 from graphormer_fast.compat import fairseq, hf
 from graphormer_fast.hosts.packing import all_tokens
+from graphormer_fast.hosts.scope import Scope
 from helpers import (
     as_fairseq_encoder,
     assert_gradients_close,
@@ -58,6 +59,7 @@ def test_a_replay_gives_the_refilled_batchs_result(monkeypatch, kind, training):
 
     expected = step(original, other)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # or C++ would number the pairs
+    monkeypatch.setattr(Scope, "close", lambda _: None)  # a recording keeps every tensor alive
     step(fast, static)
     first = Recording(monkeypatch, lambda: step(fast, static))
     assert first.signature() == Recording(monkeypatch, lambda: step(fast, other)).signature()

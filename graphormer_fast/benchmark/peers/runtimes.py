@@ -64,15 +64,22 @@ def onnxruntime(
     return Session(_calls(batches, streams, bind), note)
 
 
+@functools.cache
+def _openvino_core() -> Any:
+    """It is never freed. Its CPU plugin installs a signal stack in its own memory, and once the
+    plugin is unloaded, any signal crashes the process."""
+    _switch_off_telemetry()
+    import openvino
+
+    return openvino.Core()
+
+
 def openvino(
     layers: SdpaLayers, batches: list[Inputs], dtype: torch.dtype, threads: int
 ) -> Session:
-    _switch_off_telemetry()
-    import openvino as ov
-
     streams, int8 = min(len(batches[0]), threads), dtype == torch.int8
     ranges = onnx_graph.calibrate(layers, *batches[0][-1]) if int8 else None
-    core = ov.Core()
+    core = _openvino_core()
     model = core.read_model(onnx_graph.serialized(layers, int8=int8, ranges=ranges))
     options: dict[str, Any] = {"ENABLE_CPU_PINNING": False}  # it would pin the caller's thread
     if not int8:  # around int8 matmuls, its own choice is the fastest
