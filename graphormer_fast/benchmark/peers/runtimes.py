@@ -68,15 +68,17 @@ def onnxruntime(
 def _openvino_core() -> Any:
     """It is never freed. Its CPU plugin installs a signal stack in its own memory, and once the
     plugin is unloaded, any signal crashes the process."""
-    _switch_off_telemetry()
-    import openvino
+    import openvino as ov
 
-    return openvino.Core()
+    return ov.Core()
 
 
 def openvino(
     layers: SdpaLayers, batches: list[Inputs], dtype: torch.dtype, threads: int
 ) -> Session:
+    _switch_off_telemetry()
+    import openvino as ov
+
     streams, int8 = min(len(batches[0]), threads), dtype == torch.int8
     ranges = onnx_graph.calibrate(layers, *batches[0][-1]) if int8 else None
     core = _openvino_core()
