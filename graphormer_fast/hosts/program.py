@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..ops.attention.op import attend
+from ..ops.description import LinearWeights
 from ..ops.layer.stack import run_layers
+from ..ops.layer.steps import linear
 from .arguments import Unsupported, flatten_call
 from .capture import Probe
 from .edits import has_values, stamp
@@ -19,7 +21,14 @@ from .packing import unpack
 from .scope import Scope
 from .scores import Packing, PaddedScores
 from .signature import GRAPHS
-from .tracing import compile_graph, is_random, name_of
+from .tracing import aten, compile_graph, is_random, name_of
+
+
+def _linear(backend: str, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Our matmul is faster than torch's for narrow layers."""
+    if weight.dim() != 2:
+        return torch.nn.functional.linear(x, weight, bias)
+    return linear(LinearWeights(weight, bias), x, backend)
 
 
 class LayerProgram:
@@ -40,7 +49,7 @@ class LayerProgram:
         self.maps = maps and trace.function_for(maps)
         """Computes the results that our kernels do not, as a rule the attention weights."""
         self.is_random = any(map(is_random, trace.graph.nodes))
-        self.scores, self.steps = matched.scores, compile_graph(matched.graph).forward
+        self.scores = matched.scores
         matmuls = [x for x in matched.graph.nodes if name_of(x) in ("linear", "matmul")]
         self.has_feed_forward = sum(x > matched.attention for x in matmuls) > 1
 
@@ -64,6 +73,11 @@ class LayerProgram:
             self.describe = describer_of(matched).forward
         except Unsupported as reason:
             self.not_fused = str(reason)
+        with matched.graph.inserting_before(next(iter(matched.graph.nodes))):
+            backend = matched.graph.placeholder("backend")
+        for node in matched.graph.find_nodes(op="call_function", target=aten.linear.default):
+            node.target, node.args = _linear, (backend, *node.args)
+        self.steps = compile_graph(matched.graph).forward
 
         def ours(*tensors: Tensor) -> list[Any]:
             inputs = [probe.signature.probe, *tensors, *self.constants]
@@ -118,7 +132,7 @@ class LayerProgram:
             sources.append((table, packing.dense))
         if not self.describe or packing.factors:
             attention = functools.partial(self._attend, packing, table, backend, drops)
-            computed = list(self.steps(attention, packed, whole))
+            computed = list(self.steps(backend, attention, packed, whole))
         else:
             computed = [run_layer(self.describe, whole, packed[0], table, layout)]
 
@@ -142,6 +156,7 @@ class LayerProgram:
     ) -> Tensor:
         heads, rate, scale = self.scores.heads, self.scores.dropout * drops, self.scores.scale
         q, k, v = (x.unflatten(1, (heads, -1)).to(qkv[2].dtype) for x in qkv)
-        table, *others = table.split(heads, 1) if packing.factors else [table]
+        parts = packing.parts if table is packing.table else table.split(heads, 1)
+        table, *others = parts
         factors = dict(zip(packing.factors, others, strict=True))
         return attend(q, k, v, table, packing.layout, rate, scale, backend, **factors).flatten(1)

@@ -40,6 +40,8 @@ class Packing(NamedTuple):
     layout: PairLayout
     factors: tuple[str, ...]
     """Those of "score_factor" and "weight_factor" that there are."""
+    parts: list[Tensor]
+    """The table split into the bias and the factors, once for all layers."""
     dense: Tensor | None
     """If the table needs a gradient and has a row for each pair: the padded tensor behind it."""
     repeats: Any
@@ -236,5 +238,7 @@ class PaddedScores:
             if table.requires_grad and not layout.distinct:
                 table, layout = F.embedding(layout.ids, table), tokens.layout
             table = table.T.contiguous().T
-        dense = dense if table.requires_grad else None
-        return Packing(tokens, table, layout, tuple(self._factors), dense, repeats)
+        dense, parts = dense if table.requires_grad else None, [table]
+        if self._factors:
+            parts = [x.contiguous() if self._on_cpu else x for x in table.split(self._heads, 1)]
+        return Packing(tokens, table, layout, tuple(self._factors), parts, dense, repeats)
