@@ -1,6 +1,7 @@
 """The `graphormer-fast` command."""
 
 import argparse
+import atexit
 import gc
 import io
 import sys
@@ -19,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if is_own_process:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton would report its objects as leaked
 
     parser = argparse.ArgumentParser("graphormer-fast", description="Graphormer, exact and fast.")
     parser.add_argument("--version", action="version", version=__version__)
